@@ -86,6 +86,7 @@ confirm-cpu confirm-h100: confirm-%: engines
 results: accuracy paper scenarios segment-reuse smith
 
 accuracy: install
+	$(BIN)/python -m kvsim.accuracy.attention results/accuracy
 	$(BIN)/python -m kvsim.accuracy.replicas $(H100_DATA) results/accuracy
 	$(BIN)/python -m kvsim.accuracy.fleets $(H100_DATA) results/accuracy-fleet
 

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvsim.accuracy import attention
 from kvsim.clock import to_s
 from kvsim.hardware.costs import StepCosts
 from kvsim.hardware.deployment import deploy
@@ -98,6 +99,19 @@ def test_context_beyond_the_window_is_free_and_does_not_end_a_leap():
 def test_a_cached_prefix_is_cheaper_than_computing_it_but_not_free():
     step_ps = costs().step_ps
     assert step_ps([(1024, 0)], []) < step_ps([(1024, 7168)], []) < step_ps([(8192, 0)], []) / 4
+
+
+def test_a_longer_context_adds_only_attention_to_a_step():
+    model_costs = costs()
+    short, long = ([(2048, 0)], [100] * 8), ([(2048, 30_000)], [9000] * 8)
+    added_ps = model_costs.attention_ps(*long) - model_costs.attention_ps(*short)
+    assert model_costs.step_ps(*long) - model_costs.step_ps(*short) == added_ps > 0
+
+
+def test_attention_over_a_cached_prefix_is_as_near_the_published_timings_as_the_docs_say():
+    errors = attention.compare().set_index("group").step_error.abs()
+    assert errors[["cached prefix", "beside short decodes"]].max() < 0.115
+    assert errors["beside long decodes"].max() < 0.395
 
 
 def test_a_short_prefill_replays_graphs_where_the_engine_has_them():

@@ -96,6 +96,11 @@ class StepCosts:
             max_steps = min(max_steps, (floor_ps - gpu_ps) // growth_ps + 1)
         return floor_ps + extra_ps, 0, max_steps
 
+    def attention_ps(self, prefills: Sequence[tuple[int, int]], decodes: Sequence[int]) -> int:
+        """The part of `step_ps` that the GPU spends in attention, over all layers."""
+        prefill_ps = sum(self._prefill_attention_ps(*prefill) for prefill in prefills)
+        return to_ps(self._forward.attention_launch_s) + prefill_ps + self._decode_attention_ps(decodes)
+
     def request_ps(self, prompt_tokens: int) -> int:
         """The front end's latency: HTTP, tokenising and, with prefix caching, hashing."""
         return self._request_ps + prompt_tokens * self._prompt_token_ps

@@ -48,10 +48,11 @@ class ForwardPass:
         self.prefill_token_s = model.layers * prefill.padding_keys * self.pair_s
         self.prefill_sequence_s = model.layers * deployment.kv_heads * prefill.sequence_s
         self.decode_sequence_s = model.layers * deployment.kv_heads * decode.sequence_s
+        self.attention_launch_s = model.layers * decode.launch_s
 
         launches_s = model.layers * (kernels.elementwise.launch_s + decode.launch_s)
         launches_s += sum(projection.layers for projection in deployment.projections) * self._matmul.launch_s
-        self._fixed_s = model.layers * decode.launch_s + (serving.launch_factor - 1) * launches_s
+        self._fixed_s = self.attention_launch_s + (serving.launch_factor - 1) * launches_s
 
     def body_s(self, tokens: int) -> float:
         """Every layer, except for the attention that grows with context."""
