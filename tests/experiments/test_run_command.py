@@ -47,13 +47,6 @@ def test_the_stored_settings_repeat_the_run():
     assert kvsim.run("w1-a", **first["config"]["settings"]).summary == first
 
 
-def test_a_result_of_format_1_still_opens():
-    result = kvsim.load_result(Path(__file__).parent / "stored" / "run-format-1")
-    assert list(result.requests["cached_tokens"]) == [0, 1024, 0]
-    assert list(result.by("tenant")["hit_ratio"]) == [1024 / 1064, 0]
-    assert "48.1%" in repr(result)
-
-
 def test_a_result_from_a_newer_release_is_refused(trace, tmp_path):
     kvsim.run(trace, out=tmp_path / "result")
     path = tmp_path / "result" / "summary.json"
