@@ -55,6 +55,11 @@ def test_a_prefill_over_a_cached_prefix_sees_the_prefix_and_not_its_future(model
     assert layers.prefill_attention(2, 4)()[0, 0, :, 0].tolist() == pytest.approx([2.0, 2.5])
 
 
+def test_a_long_prefill_on_another_device_takes_no_host_memory(model):
+    layers = Layers(deploy(engine="vllm", model=model), torch.device("meta"))
+    assert layers.prefill_attention(2**22, 2**22)().shape == (1, 4, 2**22, 16)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

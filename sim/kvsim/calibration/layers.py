@@ -49,7 +49,9 @@ class Layers:
         queries = self._random(1, self._heads, prompt_tokens, head_dim)
         # KV heads are repeated because not every backend takes grouped queries with this mask.
         keys, values = (self._random(1, self._heads, total, head_dim) for _ in range(2))
-        mask = causal_lower_right(prompt_tokens, total)
+        # Given the lengths, the constructor would allocate 8 unused bytes of host memory for each pair.
+        mask = causal_lower_right(0, 0)
+        mask.seq_len_q, mask.seq_len_kv = prompt_tokens, total
         return lambda: functional.scaled_dot_product_attention(queries, keys, values, mask)
 
     def decode_attention(self, batch: int, context_tokens: int) -> Call:
