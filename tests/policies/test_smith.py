@@ -1,3 +1,5 @@
+import gc
+import weakref
 from itertools import permutations
 from math import exp
 from random import Random
@@ -8,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvsim
+from kvsim.policies._host import Host
 from kvsim.policies._pauses import Pauses
 from kvsim.policies._ratios import Ratios, Scale
 from kvsim.policies._request import Tokens
@@ -95,6 +98,23 @@ def test_without_that_bound_the_same_stream_starves_cold_requests():
     assert latest_overtaking_s(hot_stream(Random(0), 6), serve=serve, policy="smith:patience=1000") > 5
 
 
+@pytest.mark.parametrize(("engine", "max_wait_s", "seed"), [("vllm", 30, 1), ("sglang", 20, 0), ("sglang", 20, 2)])
+def test_reading_its_order_to_the_end_as_the_plugins_do_changes_nothing(monkeypatch, engine, max_wait_s, seed):
+    settings = {"engine": engine, "seed": seed, "generator": "requests=400", "policy": f"smith:max_wait_s={max_wait_s}"}
+    as_far_as_needed, order = kvsim.run("mixed-prefixes", **settings).requests, Host.order
+    monkeypatch.setattr(Host, "order", lambda host: iter(list(order(host))))
+    assert kvsim.run("mixed-prefixes", **settings).requests.equals(as_far_as_needed)
+
+
+def test_its_timer_is_set_however_little_of_its_order_is_read():
+    bench = Bench("smith:max_wait_s=10")
+    for bench.time_s in (0, 1, 8):
+        bench.arrive("a")
+    bench.time_s = 12
+    assert next(bench.host.order()) is bench.waiting[0]
+    assert bench.host.wake_s == 18
+
+
 @both_engines
 def test_a_cold_prefix_is_computed_once_for_requests_that_arrive_together(serve):
     trace = Trace(name="test", requests=[request(n, [("p", 1024), (f"q{n}", 8)]) for n in range(4)])
@@ -139,3 +159,25 @@ def test_room_is_kept_only_for_sessions_that_come_back_to_their_context(next_pro
     pauses.arrive(turn("back", next_prompt))
     assert pauses.room_tokens(queue, horizon_s=2) == room_tokens
     assert pauses.room_tokens(queue, horizon_s=1) is None
+
+
+def test_a_paused_session_does_not_keep_its_prompt_alive():
+    pauses, turn = Pauses(), Mock(session="s", _tokens=Tokens("ab", [8, 16]), prompt_tokens=16, generated_tokens=0)
+    pauses.admit(turn, 0)
+    pauses.finish(turn, 0)
+    reference = weakref.ref(turn)
+    del turn
+    gc.collect()
+    assert reference() is None
+
+
+@pytest.mark.parametrize("ending", ["finish", "preempt"])
+def test_a_prefill_that_is_cut_short_says_nothing_of_the_engines_speed(ending):
+    bench = Bench("smith")
+    bench.admit(whole := bench.arrive("a" * 100))
+    bench.time_s = 1
+    bench.host.prefilled(whole)
+    bench.admit(cut := bench.arrive("b" * 1000))
+    bench.time_s = 1.1
+    getattr(bench, ending)(cut)
+    assert bench.host._admission._object._speed.time_s(100 * PIECE) == 1

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from kvsim.policies._means import RecentMean
 from kvsim.policies._queue import Queue
-from kvsim.policies._request import Waiting
+from kvsim.policies._request import Mark, Waiting
 
 _REMEMBERED_SESSIONS = 100_000
 
 
 class _Pause(NamedTuple):
     since_s: float
-    last: Waiting
+    context: Mark
     own_tokens: int
 
 
@@ -22,7 +22,7 @@ class PrefillSpeed:
     def __init__(self) -> None:
         self._under_way: dict[Waiting, int] = {}
         self._tokens = 0
-        self._busy_s = self._changed_s = 0.0
+        self._busy_s = self._credited_s = self._changed_s = 0.0
 
     def start(self, request: Waiting, tokens: int, now_s: float) -> None:
         self._advance(now_s)
@@ -32,6 +32,15 @@ class PrefillSpeed:
         if request in self._under_way:
             self._advance(now_s)
             self._tokens += self._under_way.pop(request)
+            self._credited_s = self._busy_s
+
+    def abandon(self, request: Waiting, now_s: float) -> None:
+        """How far an aborted or preempted prefill got is unknown. It counts no tokens, and no time if it ran alone."""
+        if request in self._under_way:
+            self._advance(now_s)
+            del self._under_way[request]
+            if not self._under_way:
+                self._busy_s = self._credited_s
 
     def time_s(self, tokens: int) -> float:
         return tokens * self._busy_s / self._tokens if self._tokens else 0.0
@@ -53,9 +62,7 @@ class Pauses:
 
     def arrive(self, request: Waiting) -> None:
         if pause := self._end(request.session):
-            # A chat template may rewrite the end of the last prompt, and a new question may keep only its start.
-            half_way = max(pause.last.prompt_tokens - pause.own_tokens // 2, 1)
-            self._return_share.add(pause.last._tokens.agree(request._tokens, half_way))
+            self._return_share.add(request._tokens.starts_with(pause.context))
 
     def admit(self, request: Waiting, cached_tokens: int) -> None:
         if request.session is not None:
@@ -74,8 +81,12 @@ class Pauses:
         own_tokens = self.release(request) + request.generated_tokens
         if request.session is not None:
             self._end(request.session)
-            self._paused[request.session] = _Pause(now_s, request, own_tokens)
+            # A chat template may rewrite the end of this prompt, and a new question may keep only its start.
+            half_way = max(request.prompt_tokens - own_tokens // 2, 1)
+            self._paused[request.session] = _Pause(now_s, request._tokens.mark(half_way), own_tokens)
             self._paused_tokens += own_tokens
+            if len(self._paused) > _REMEMBERED_SESSIONS:
+                self._end(next(iter(self._paused)))
 
     def room_tokens(self, queue: Queue, horizon_s: float) -> float | None:
         """What is left beside the running requests and the sessions expected back, or None if none is expected."""

@@ -9,6 +9,13 @@ if TYPE_CHECKING:
     from kvsim.policies._tree import TreeNode
 
 
+class Mark(NamedTuple):
+    """Stands for the start of a token sequence, without keeping its tokens alive."""
+
+    keys: int
+    digest: int
+
+
 class Tokens(NamedTuple):
     """A token sequence in pieces. Two sequences agree for as long as their keys do, and differ right after.
 
@@ -23,6 +30,14 @@ class Tokens(NamedTuple):
         """Whether `other` starts with the first `tokens` of this sequence, which has at least that many."""
         ours, theirs, last = self.keys, other.keys, bisect_left(self.ends, tokens)
         return last < len(theirs) and ours[last] == theirs[last] and ours[:last] == theirs[:last]
+
+    def mark(self, tokens: int) -> Mark:
+        """Of its first `tokens`. It has at least that many."""
+        keys = bisect_left(self.ends, tokens) + 1
+        return Mark(keys, hash(tuple(self.keys[:keys])))
+
+    def starts_with(self, mark: Mark) -> bool:
+        return hash(tuple(self.keys[: mark.keys])) == mark.digest
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

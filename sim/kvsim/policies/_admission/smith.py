@@ -1,4 +1,6 @@
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from kvsim.policies import Queue, Waiting, admission, pair
 from kvsim.policies._errors import require
@@ -48,12 +50,12 @@ class Smith(Indexed):
     def on_preempt(self, request: Waiting, now_s: float) -> None:
         super().on_preempt(request, now_s)
         self._pauses.release(request)
-        self._speed.stop(request, now_s)
+        self._speed.abandon(request, now_s)
 
     def on_finish(self, request: Waiting, now_s: float) -> None:
         super().on_finish(request, now_s)
         self._pauses.finish(request, now_s)
-        self._speed.stop(request, now_s)
+        self._speed.abandon(request, now_s)
         self._output_tokens.add(request.generated_tokens)
 
     def order(self, queue: Queue) -> Iterable[Waiting]:
@@ -83,15 +85,17 @@ class Smith(Indexed):
             yield request
 
     def _ranked(self, queue: Queue) -> Iterator[Waiting]:
-        for request in queue:
-            if queue.now_s < (due_s := request.arrival_s + self._max_wait_s):
-                queue.ask_again_at(due_s)
-                break
-            yield request
-        else:
+        """All state changes before the first yield, since the simulator may read no further and an engine reads on."""
+        waiting = queue._waiting
+        overdue = bisect_right(waiting, queue.now_s, key=lambda request: request.arrival_s + self._max_wait_s)
+        if overdue == len(waiting):
+            yield from waiting
             return
+        oldest = waiting[overdue]
+        queue.ask_again_at(oldest.arrival_s + self._max_wait_s)
         self._follow(queue)
-        yield from (later for later in self._index.best_first(queue.tree) if later.index >= request.index)
+        yield from islice(waiting, overdue)
+        yield from (later for later in self._index.best_first(queue.tree) if later.index >= oldest.index)
 
     def _follow(self, queue: Queue) -> None:
         """Age requests on the scale of the waits that there are, so that one setting suits every load."""
