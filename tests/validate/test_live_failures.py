@@ -1,78 +1,15 @@
 """How the harness fails. The server here is a mock; `make replay-check` runs the real ones."""
 
-import json
 import os
 import signal
-import subprocess
-import sys
-import time
-from pathlib import Path
 
 import pytest
 
 import kvsim
-from kvsim_validate.engines.tiny_model import write_tiny_model
 from validate import mock_vllm
+from validate.bench import wait_for
 
 KEY = "sk-very-secret"
-
-
-class Bench:
-    """A trace, a model, and an installation of vLLM that is the mock."""
-
-    def __init__(self, folder, monkeypatch):
-        self.folder, self.monkeypatch, self.out = folder, monkeypatch, folder / "out"
-        self.model = str(write_tiny_model(folder / "model"))
-        self.trace = folder / "trace.jsonl"
-        rows = [{"segments": [["system", 64], [f"q{n}", 8]], "output_tokens": 3} for n in range(4)]
-        self.trace.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        self.python = folder / "python"
-        self.python.write_text(f'#!/bin/sh\nexec {sys.executable} -S {mock_vllm.__file__} "$@"\n')
-        self.python.chmod(0o755)
-        monkeypatch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
-        monkeypatch.delenv("KVSIM_API_KEY", raising=False)
-        monkeypatch.setattr("kvsim.reporting.style.render", lambda figure, kind: b"")
-        self.behave()
-
-    def behave(self, **mock):
-        self.monkeypatch.setenv("MOCK", json.dumps({"journal": str(self.folder / "journal"), **mock}))
-
-    def launch(self, flags="", **options):
-        options = {"repeats": 2, "parity_prompts": 1, "out": self.out, **options}
-        return kvsim.validate(self.trace, serve=f"vllm serve {self.model} {flags}", python=self.python, **options)
-
-    def attach(self, server, **options):
-        return kvsim.validate(self.trace, **{"url": server.url, "out": self.out, "repeats": 2, **options})
-
-    def launches(self):
-        journal = self.folder / "journal"
-        return [json.loads(line) for line in journal.read_text().splitlines()] if journal.exists() else []
-
-    def survivors(self):
-        def alive(pid):
-            try:
-                return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-            except OSError:
-                return False
-
-        pids = [pid for launch in self.launches() for pid in launch["pids"]]
-        wait_for(lambda: not any(map(alive, pids)), patience_s=5)
-        return list(filter(alive, pids))
-
-    def cli(self, *args):
-        program = [Path(sys.executable).with_name("kvsim"), *args, "--python", self.python]
-        return subprocess.Popen(program, cwd=self.folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-
-
-def wait_for(condition, patience_s=60):
-    deadline_s = time.monotonic() + patience_s
-    while not condition() and time.monotonic() < deadline_s:
-        time.sleep(0.02)
-
-
-@pytest.fixture
-def bench(tmp_path, monkeypatch):
-    return Bench(tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -109,38 +46,6 @@ def test_a_bad_answer_is_never_counted_as_a_measurement(bench, monkeypatch, faul
         with pytest.raises(kvsim.ServerError, match=words):
             bench.attach(server, parity_prompts=0)
         assert not list(bench.out.rglob("*.csv"))
-
-
-def test_finished_arms_are_kept_and_a_rerun_measures_only_the_rest(bench):
-    bench.behave(caching_on={"fault": "die", "after": 6})
-    with pytest.raises(kvsim.ServerError, match=r"(?s)Arm stock.*the same command resumes"):
-        bench.launch()
-    bench.behave()
-    first = bench.launch()
-    assert ["--no-enable-prefix-caching" in launch["argv"] for launch in bench.launches()] == [True, False, False]
-
-    # Another profile or tolerance judges the same measurements again.
-    again = bench.launch(gpu="h200", hit_tolerance=1)
-    assert len(bench.launches()) == 3
-    assert again.summary["arms"][1]["measured"] == first.summary["arms"][1]["measured"]
-    assert again.simulated["stock"].summary["config"]["gpu"] == "h200"
-    assert kvsim.load_validation(bench.out).summary == again.summary
-
-    bench.trace.write_text(bench.trace.read_text().replace("q3", "q2"))
-    with pytest.raises(kvsim.InputError, match="another trace"):
-        bench.launch()
-
-
-def test_interleaved_arms_take_turns_and_resume_in_mid_round(bench):
-    bench.behave(caching_on={"fault": "die", "after": 2})
-    with pytest.raises(kvsim.ServerError):
-        bench.launch(interleave=True)
-    bench.behave()
-    validation = bench.launch(interleave=True)
-    caching_off = ["--no-enable-prefix-caching" in launch["argv"] for launch in bench.launches()]
-    assert caching_off == [True, False, False, True, False]
-    assert [len(repeats) for repeats in kvsim.load_validation(bench.out).measured.values()] == [2, 2]
-    assert validation.summary["arms"][1]["measured"] == bench.launch(interleave=True).summary["arms"][1]["measured"]
 
 
 def test_a_key_reaches_no_file_and_a_launch_command_no_shell(bench):

@@ -1,13 +1,17 @@
 """Measuring one arm on its server."""
 
+import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+import kvsim.policies
 from kvsim import __version__
 from kvsim.calibration.runs import unshared_trace
 from kvsim.experiments.result import FORMAT_VERSION, Result
@@ -24,6 +28,7 @@ from kvsim_validate.parity import Outputs, greedy_outputs
 from kvsim_validate.plugins.launch import _portable
 
 _GREETING_TOKENS = 300  # more than any block, so that asking twice must hit
+_POOL_DRIFT = 0.01  # an engine sizes its pool from the free memory, which varies a little between starts
 
 
 class Conditions(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,7 +44,9 @@ class Conditions(msgspec.Struct, frozen=True, kw_only=True):
     plugin: dict[str, Any] | None
     """What the plug-in counted, summed over the repeats."""
     outputs: Outputs
+    """One set for each time that the arm had its turn."""
     warnings: list[str]
+    policy_code: str | None = None
 
 
 class Measurement(NamedTuple):
@@ -106,6 +113,15 @@ def measure(
         warnings.append("The server caches prefixes, so caching off was imitated with a salt for each request.")
     if not server.may_reset:
         warnings.append("The cache was not reset (see --reset-cache). A new salt hid its content from each repeat.")
+    if earlier:
+        before = earlier.conditions
+        outputs = msgspec.structs.replace(outputs, outputs=[*before.outputs.outputs, *outputs.outputs])
+        if abs(server.facts.kv_tokens / before.facts.kv_tokens - 1) > _POOL_DRIFT:
+            warnings.append(
+                f"Its KV pool went from {before.facts.kv_tokens:,} to {server.facts.kv_tokens:,} tokens between "
+                "repeats, and the last size is simulated. Fix it with --kv-tokens."
+            )
+        warnings = list(dict.fromkeys([*before.warnings, *warnings]))
     conditions = Conditions(
         facts=server.facts,
         source=server.source,
@@ -116,8 +132,20 @@ def measure(
         plugin={name: sum(count[name] for count in counts) for name in counts[0]} if counts else None,
         outputs=outputs,
         warnings=warnings,
+        policy_code=policy_code(setup),
     )
     return Measurement(conditions, results)
+
+
+def policy_code(setup: Setup) -> str | None:
+    """A digest of kvsim's built-in policies and their host, if the arm runs a plug-in."""
+    return _policies_digest() if any(setup.plan.policies[:2]) else None
+
+
+@cache
+def _policies_digest() -> str:
+    files = sorted(Path(kvsim.policies.__path__[0]).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:24]
 
 
 def _as_result(server: Server, setup: Setup, replay: Replay) -> Result:

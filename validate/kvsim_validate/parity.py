@@ -66,7 +66,9 @@ def compare_outputs(baseline: Outputs, candidate: Outputs) -> dict[str, Any] | N
     if baseline.inputs != candidate.inputs or not baseline.outputs:
         return None
     rounding, differences = max(baseline.rounding, candidate.rounding), list[dict[str, Any]]()
-    for ours, theirs in zip(baseline.outputs, candidate.outputs, strict=True):
+    # Every set has the same prompts in the same order, so two arms line up even if one has kept fewer sets.
+    compared = list(zip(baseline.outputs, candidate.outputs, strict=False))
+    for ours, theirs in compared:
         pairs = enumerate(zip(ours.token_ids, theirs.token_ids, strict=True))
         if (at := next((index for index, (a, b) in pairs if a != b), None)) is not None:
             margin = max(ours.margins[at], theirs.margins[at])
@@ -81,10 +83,10 @@ def compare_outputs(baseline: Outputs, candidate: Outputs) -> dict[str, Any] | N
                 }
             )
     return {
-        "outputs": len(baseline.outputs),
+        "outputs": len(compared),
         "different": len(differences),
         "near_ties": sum(difference["near_tie"] for difference in differences),
-        "baseline_cached_tokens": sum(output.cached_tokens for output in baseline.outputs),
-        "cached_tokens": sum(output.cached_tokens for output in candidate.outputs),
+        "baseline_cached_tokens": sum(ours.cached_tokens for ours, _ in compared),
+        "cached_tokens": sum(theirs.cached_tokens for _, theirs in compared),
         "first_difference": min(differences, key=lambda difference: difference["near_tie"], default=None),
     }

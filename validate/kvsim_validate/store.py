@@ -61,8 +61,8 @@ class Store:
         stored = read_json(folder / "conditions.json", kind=_KIND, newest=FORMAT_VERSION)
         if stored.get("key") != key:
             raise InputError(
-                f"{folder} was measured with another trace, policy, engine or option. Choose a new --out, or remove "
-                "that folder to measure the arm again."
+                f"{folder} was measured with another trace, policy, engine, launch command, --repeats, --interleave or "
+                "--parity-prompts. Choose a new --out. Without --interleave, you can instead remove that folder."
             )
         try:
             conditions, repeats = msgspec.convert(stored, Conditions), range(1, stored["repeats"] + 1)

@@ -15,6 +15,7 @@ from kvsim.harness import ServerError
 from kvsim.sweeps.result import Sweep
 from kvsim_traces.errors import InputError
 from kvsim_validate.arms import Arm, choose_arms
+from kvsim_validate.continuity import check_continues, check_turns, mismatch_warnings
 from kvsim_validate.live.launch import Launch, check_replayable, make_launch
 from kvsim_validate.live.servers import Servers
 from kvsim_validate.measurement import Conditions, Measurement, greet, measure
@@ -72,22 +73,35 @@ def validate_arms(
     digest = hashlib.sha256("".join(job.key for job in jobs).encode()).hexdigest()[:8]
     with open_store(Path(f"validation-{digest}" if out is None else out)) as store:
         kept = [store.load(job.number, job.key) for job in jobs]  # so that a misfit is found before an engine starts
-        for goal in range(1 if options.interleave else options.repeats, options.repeats + 1):
-            for place, (job, earlier) in enumerate(zip(jobs, kept, strict=True)):
-                done = earlier is not None and len(earlier.repeats) >= goal
-                servers.say(f"Arm {job.number} of {len(jobs)}, {job.arm.label}" + ": measured before" * done)
-                kept[place] = earlier if done else _measure(job, earlier, goal, servers, options, store, traces)
+        if options.interleave:
+            check_turns([arm.label for arm in arms], kept, store.folder)
+        for goal, place in _turns(len(jobs), options):
+            job, earlier = jobs[place], kept[place]
+            done = earlier is not None and len(earlier.repeats) >= goal
+            servers.say(f"Arm {job.number} of {len(jobs)}, {job.arm.label}" + ": measured before" * done)
+            kept[place] = earlier if done else _measure(job, earlier, goal, servers, options, store, traces)
+        measured = {job.arm.label: measurement for job, measurement in zip(jobs, filter(None, kept), strict=True)}
         outcomes = []
-        for job, measurement in zip(jobs, filter(None, kept), strict=True):
+        for job in jobs:
+            measurement = measured[job.arm.label]
+            baseline = None if job.arm.baseline is None else measured[job.arm.baseline].conditions
             setup = as_served(job.arm, job.asked, measurement.conditions.facts, traces)
             simulated = simulate(setup)
             warnings = [*simulated.summary["warnings"], *measurement.conditions.warnings]
             warnings += _profile_warnings(setup, measurement.conditions)
+            warnings += mismatch_warnings(measurement.conditions, baseline, setup)
             outcomes.append(Outcome(job.arm.label, job.arm.baseline, simulated, measurement, warnings))
-        validation = judge(outcomes, Tolerances(options.hit_tolerance, options.gain_tolerance))
+        validation = judge(outcomes, Tolerances(options.hit_tolerance, options.gain_tolerance), options.interleave)
         store.conclude(validation)
     servers.say(f"Wrote {store.folder}")
     return validation
+
+
+def _turns(arms: int, options: VerdictOptions) -> list[tuple[int, int]]:
+    """(repeats to reach, arm). Every other round runs backwards, or a steady drift would always favour one end."""
+    if not options.interleave:
+        return [(options.repeats, arm) for arm in range(arms)]
+    return [(goal, arm) for goal in range(1, options.repeats + 1) for arm in range(arms)[:: 1 if goal % 2 else -1]]
 
 
 def _prepare(
@@ -130,7 +144,9 @@ def _measure(
         except InputError as error:
             reason = str(error).rstrip(".")
             raise InputError(f"Arm {job.arm.label}: {reason}. Give it a server that fits. {resume}") from error
-        if not simulate(setup).summary["measured_requests"]:  # and a policy that fails does so before the long part
+        if earlier:
+            check_continues(earlier.conditions, server, setup, store.folder)
+        elif not simulate(setup).summary["measured_requests"]:  # and a policy that fails does so before the long part
             raise InputError(f"Arm {job.arm.label}: no request fits the server's context and KV pool. Raise them.")
         measurement = measure(
             server, setup, earlier, repeats=goal, parity_prompts=options.parity_prompts, say=servers.say

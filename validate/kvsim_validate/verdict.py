@@ -52,7 +52,7 @@ class Outcome(NamedTuple):
         return [value for value in found if value is not None]
 
 
-def judge(outcomes: Sequence[Outcome], tolerances: Tolerances) -> Validation:
+def judge(outcomes: Sequence[Outcome], tolerances: Tolerances, interleaved: bool) -> Validation:
     by_label = {outcome.label: outcome for outcome in outcomes}
     checks = [check for outcome in outcomes for check in _checks(outcome, by_label, tolerances)]
     verdict = worst([check.verdict for check in checks])
@@ -67,6 +67,7 @@ def judge(outcomes: Sequence[Outcome], tolerances: Tolerances) -> Validation:
         "workload": outcomes[0].simulated.summary["config"]["workload"],
         "baseline": outcomes[0].label,
         "repeats": len(outcomes[0].measurement.repeats),
+        "interleaved": interleaved,
         "tolerances": to_builtins(tolerances),
         "checks": to_builtins(checks),
         "arms": [_describe(outcome, by_label) for outcome in outcomes],

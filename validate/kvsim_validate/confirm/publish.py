@@ -26,7 +26,8 @@ def _page(command: str, validation: Validation) -> Iterator[str]:
     yield from (f"- {line}." for line in validation._servers())
     yield f"- Baseline: `{arms[0]['server']['command']}`"
     generator = f" with `--generator '{settings['generator']}'`" if settings["generator"] else ""
-    yield f"- Workload: `{summary['workload']}`{generator}, {summary['repeats']} repeats of each arm."
+    turns = ", interleaved" * summary["interleaved"]
+    yield f"- Workload: `{summary['workload']}`{generator}, {summary['repeats']} repeats of each arm{turns}."
     loads = ", ".join(f"{arm['label']} {arm['load_average']:.1f}" for arm in arms)
     yield f"- The machine's load average as each arm ended, with the engine's own share: {loads}."
     yield from (f"- Warning: {warning}" for warning in summary["warnings"])

@@ -29,11 +29,12 @@ class EngineProcess:
     ) -> None:
         """With no `log`, the engine writes to standard error. `isolated` puts it in a network namespace of its own."""
         self._log = log
+        self._log_start = log.stat().st_size if log and log.exists() else 0
         self.isolated = isolated
         prefix = loopback_prefix() if isolated else ()
         self._control, theirs = socket.socketpair()
         with theirs, ExitStack() as stack:
-            output = stack.enter_context(log.open("wb")) if log else 2
+            output = stack.enter_context(log.open("ab")) if log else 2
             self._warden = subprocess.Popen(
                 [*prefix, sys.executable, "-P", warden.__file__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
@@ -63,7 +64,7 @@ class EngineProcess:
         if self._log is None:
             return ""
         with self._log.open("rb") as file:
-            file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+            file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, self._log_start))
             lines = [line for line in file.read().decode(errors="replace").splitlines() if line.strip()]
         tail = "".join(f"\n  | {line[:_LINE_CHARACTERS]}" for line in lines[-_TAIL_LINES:])
         return f"\nIts log, {self._log}, " + (f"ends:{tail}" if tail else "is empty.")
