@@ -1,5 +1,6 @@
 """How the harness fails. The server here is a mock; `make replay-check` runs the real ones."""
 
+import json
 import os
 import signal
 
@@ -150,6 +151,25 @@ def test_changed_outputs_and_missing_hits_are_not_confirmed(bench):
     assert list(checks.verdict[:, "hit ratio"]) == ["confirmed", "not confirmed"]
     assert any("0.35.0; the harness is tested only with 0.33.0" in text for text in validation.summary["warnings"])
     assert validation.summary["arms"][1]["server"]["kv_tokens"] == 500 * 16
+    assert not any("depends on timing" in text for text in validation.summary["warnings"])
+
+
+def test_a_missed_hit_ratio_that_depends_on_timing_says_so(bench):
+    # The second prompt quotes the first output, and hits as much of it as has been written by then.
+    rows = [
+        {"arrival_s": 0, "segments": [["system", 16]], "output_tokens": 400, "output_segment": "reply"},
+        {"arrival_s": 0.2, "segments": [["system", 16], ["reply", 400]], "output_tokens": 1},
+    ]
+    bench.trace.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with mock_vllm.running(model=bench.model) as server:
+        missed, tolerated = (bench.attach(server, hit_tolerance=tolerance) for tolerance in (0.02, 1))
+    command = missed.simulated["stock"].summary["config"]["command"]
+    closer, farther = (kvsim.run(bench.trace, serve=command, time_scale=x).summary["hit_ratio"] for x in (0.8, 1.25))
+    [warning] = [text for text in missed.summary["warnings"] if "depends on timing" in text]
+    assert closer < farther
+    assert f"{closer:.1%} with arrival times x 0.8, and {farther:.1%} at x 1.25" in warning
+    assert missed.verdict == "not confirmed"
+    assert warning not in tolerated.summary["warnings"]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from kvsim_validate.live.servers import Servers
 from kvsim_validate.measurement import Conditions, Measurement, greet, measure
 from kvsim_validate.options import VerdictOptions, take_live_options, take_verdict_options
 from kvsim_validate.prediction import as_served, check_server_is_the_arms
+from kvsim_validate.sensitivity import timing_warnings
 from kvsim_validate.store import Store, measurement_key, open_store
 from kvsim_validate.verdict import Outcome, Tolerances, judge
 
@@ -90,7 +91,9 @@ def validate_arms(
             warnings = [*simulated.summary["warnings"], *measurement.conditions.warnings]
             warnings += _profile_warnings(setup, measurement.conditions)
             warnings += mismatch_warnings(measurement.conditions, baseline, setup)
-            outcomes.append(Outcome(job.arm.label, job.arm.baseline, simulated, measurement, warnings))
+            outcome = Outcome(job.arm.label, job.arm.baseline, simulated, measurement, warnings)
+            timing = timing_warnings(setup, outcome, options.hit_tolerance)
+            outcomes.append(outcome._replace(warnings=warnings + timing))
         validation = judge(outcomes, Tolerances(options.hit_tolerance, options.gain_tolerance), options.interleave)
         store.conclude(validation)
     servers.say(f"Wrote {store.folder}")
