@@ -1,12 +1,9 @@
 """Measuring one arm on its server."""
 
-import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import asdict
 from datetime import UTC, datetime
-from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -19,6 +16,7 @@ from kvsim.experiments.running import configuration
 from kvsim.experiments.setup import Setup
 from kvsim.experiments.statistics import distribution, summarize
 from kvsim.experiments.table import as_row
+from kvsim.sweeps.identity import packages_digest
 from kvsim_traces.errors import InputError
 from kvsim_validate.live.api import Facts
 from kvsim_validate.live.replay import Replay
@@ -139,13 +137,7 @@ def measure(
 
 def policy_code(setup: Setup) -> str | None:
     """A digest of kvsim's built-in policies and their host, if the arm runs a plug-in."""
-    return _policies_digest() if any(setup.plan.policies[:2]) else None
-
-
-@cache
-def _policies_digest() -> str:
-    files = sorted(Path(kvsim.policies.__path__[0]).rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:24]
+    return packages_digest((kvsim.policies,))[:24] if any(setup.plan.policies[:2]) else None
 
 
 def _as_result(server: Server, setup: Setup, replay: Replay) -> Result:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 from uuid import uuid4
 
 import cloudpickle
@@ -71,11 +72,15 @@ class Keys:
         return pickled + (self._file(_stamp(Path(source))) if source and Path(source).is_file() else "")
 
 
-@cache
 def code_digest() -> str:
     """Of kvsim itself, whose version number does not move while someone edits a built-in policy."""
+    return packages_digest((kvsim, kvsim_traces))
+
+
+@cache
+def packages_digest(packages: tuple[ModuleType, ...]) -> str:
     digest = hashlib.sha256()
-    for package in (kvsim, kvsim_traces):
+    for package in packages:
         for path in sorted(Path(package.__path__[0]).rglob("*")):
             if path.suffix in (".py", ".toml", ".json", ".txt"):
                 digest.update(path.read_bytes())
