@@ -7,16 +7,15 @@ import msgspec
 
 from kvsim.experiments.running import simulate
 from kvsim.experiments.setup import Setup
-from kvsim_validate.verdict import Outcome
+from kvsim_validate.measurement import Measurement
 
 # Moving the arrivals stands in for an engine that is this much slower or quicker than its profile.
 _TIMING_ERROR = 1.25
 
 
-def timing_warnings(setup: Setup, outcome: Outcome, tolerance: float) -> list[str]:
+def timing_warnings(setup: Setup, simulated: float, measurement: Measurement, tolerance: float) -> list[str]:
     """Costs two more simulations, and only after a miss. It never changes a verdict."""
-    simulated = outcome.simulated.summary["hit_ratio"]
-    if abs(fmean(outcome.values("hit_ratio")) - simulated) <= tolerance:
+    if abs(fmean(result.summary["hit_ratio"] for result in measurement.repeats) - simulated) <= tolerance:
         return []
     closer, farther = (_hit_ratio(setup, stretch) for stretch in (1 / _TIMING_ERROR, _TIMING_ERROR))
     if max(abs(closer - simulated), abs(farther - simulated)) <= tolerance:

@@ -91,9 +91,8 @@ def validate_arms(
             warnings = [*simulated.summary["warnings"], *measurement.conditions.warnings]
             warnings += _profile_warnings(setup, measurement.conditions)
             warnings += mismatch_warnings(measurement.conditions, baseline, setup)
-            outcome = Outcome(job.arm.label, job.arm.baseline, simulated, measurement, warnings)
-            timing = timing_warnings(setup, outcome, options.hit_tolerance)
-            outcomes.append(outcome._replace(warnings=warnings + timing))
+            warnings += timing_warnings(setup, simulated.summary["hit_ratio"], measurement, options.hit_tolerance)
+            outcomes.append(Outcome(job.arm.label, job.arm.baseline, simulated, measurement, warnings))
         validation = judge(outcomes, Tolerances(options.hit_tolerance, options.gain_tolerance), options.interleave)
         store.conclude(validation)
     servers.say(f"Wrote {store.folder}")
