@@ -110,6 +110,7 @@ def test_failing_cells_are_recorded_and_the_rest_go_on():
         ({"policy.sing": [1, 2]}, {"policy": "mine.py:Newest"}, "Did you mean 'sign'"),
         ({"generator.grups": [1, 2]}, {}, "Did you mean 'groups'"),
         ({"serve.max-num-sequs": [1, 2]}, {}, "Did you mean --max-num-seqs"),
+        ({"max_num_seqs": [1, 2]}, {}, "Did you mean 'serve.max-num-seqs'"),
         ({"router": ["random", "cache-awar"]}, {}, "Did you mean 'cache-aware'"),
         ({"replicas": [1, 0]}, {}, "--replicas cannot be 0"),
         ({"replicas": [2, "2"]}, {}, "twice"),

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from difflib import get_close_matches
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -115,9 +114,6 @@ def _axis_name(name: str, config: RunConfig) -> str:
         raise InputError(f"{name} is of the traffic or the targets, which all candidates share. Give one value.")
     flag = {"kv_dtype": "kv-cache-dtype"}.get(name, name.replace("_", "-"))
     is_flag = name not in (*Settings.__struct_fields__, *_OWN_AXES) and flag in flag_names(config.engine.name)
-    if not is_flag and "-" in name and "." not in name and name.replace("-", "_") not in Settings.__struct_fields__:
-        for nearest in get_close_matches(flag, flag_names(config.engine.name), 1, 0.85):
-            raise InputError(f"--vary: there is no flag {name!r}. Did you mean {nearest!r}?")
     return f"serve.{flag}" if is_flag else name
 
 

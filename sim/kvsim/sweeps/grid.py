@@ -4,13 +4,16 @@ import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from itertools import product
-from typing import Any
+from typing import Any, get_args
 
 from kvsim.engines.command import public_serve
+from kvsim.engines.flag_names import flag_names
 from kvsim.experiments.config import Workload
 from kvsim.experiments.policy_choice import object_label
 from kvsim.experiments.settings import COMMAND_SETTINGS, Settings, make_settings
+from kvsim.hardware.profile import EngineName
 from kvsim.policies._objects import is_policy_object
 from kvsim.sweeps.parameters import POLICY_SETTINGS, SETTINGS_WITH_PARAMETERS, PolicyParameters, with_parameter
 from kvsim_traces.errors import InputError, suggest
@@ -19,6 +22,8 @@ from kvsim_traces.trace import Trace
 MOST_RUNS = 100_000
 DEFAULT = "default"
 """The value of an axis that leaves its setting out. TOML and flags have no None."""
+_SETTINGS = ("workload", *Settings.__struct_fields__)
+_LEAST_LIKENESS = 0.85  # among hundreds of flags, anything is a little like one
 
 
 @dataclass(frozen=True)
@@ -74,9 +79,8 @@ def label(values: Mapping[str, Any]) -> str:
 
 def checked(name: str, value: Any) -> Any:
     setting, dot, parameter = name.partition(".")
-    known = ("workload", *Settings.__struct_fields__)
-    if setting not in known:
-        raise InputError(f"There is no setting {setting!r}. {suggest(setting, known)}")
+    if setting not in _SETTINGS:
+        raise InputError(f"There is no setting {setting!r}. {_fix_for(setting)}")
     if dot and (setting not in SETTINGS_WITH_PARAMETERS or not parameter):
         raise InputError(
             f"{name}: only these have parameters, named after a dot: {', '.join(SETTINGS_WITH_PARAMETERS)}."
@@ -92,6 +96,14 @@ def checked(name: str, value: Any) -> Any:
     if value is None or value == DEFAULT:
         return None
     return value if dot or is_policy_object(value) else getattr(make_settings({name: value}), name)
+
+
+def _fix_for(setting: str) -> str:
+    """It may be an engine's flag, with hyphens or with the underscores that the command line makes of them."""
+    flags = {flag.replace("-", "_"): f"serve.{flag}" for engine in get_args(EngineName) for flag in flag_names(engine)}
+    names = flags | {name: name for name in _SETTINGS}
+    nearest = get_close_matches(setting.replace("-", "_"), names, 1, _LEAST_LIKENESS)
+    return f"Did you mean {names[nearest[0]]!r}?" if nearest else suggest(setting, _SETTINGS)
 
 
 def _checked_axis(name: str, values: Iterable[Any]) -> list[Any]:
