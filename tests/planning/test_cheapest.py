@@ -4,6 +4,7 @@ import shlex
 import pytest
 
 import kvsim
+from kvsim.cli.axes import read_axes
 from scenarios import NIXL, SGLANG, VLLM
 
 TRAFFIC = {"kind": "prefix-groups", "requests": 150, "groups": 12, "prefix_tokens": 4000, "output_tokens": 30}
@@ -99,6 +100,22 @@ def test_an_overloaded_run_is_no_way_to_serve_a_load(log):
     assert (plan.summary["answer"], plan.candidates["why"][0]) == (None, "overloaded")
 
 
+def test_the_bad_end_is_not_overloaded_either(log):
+    question = {"ttft_s": 60, "kv_tokens": 9000, "time_scale": 0.2}
+    summary = kvsim.plan(log, vary={"tp": [1]}, jobs=1, **question).summary
+    replicas, slowdown = (summary["bad_end"][name] for name in ("replicas", "slowdown"))
+    enough, fewer = (
+        kvsim.run(log, replicas=n, slowdown=slowdown, **question).summary for n in (replicas, replicas - 1)
+    )
+    assert replicas > summary["answer"]["replicas"]
+    assert (enough["overloaded"], fewer["overloaded"], fewer["attainment"]) == (False, True, 1)
+
+
+def test_a_batch_holds_however_long_its_queue_is(log):
+    plan = kvsim.plan(log, ttft_s=600, time_scale=0, kv_tokens=9000, vary={"tp": [1]}, jobs=1)
+    assert (plan.summary["answer"]["replicas"], plan.summary["bad_end"]["replicas"]) == (1, 1)
+
+
 def test_what_the_commands_leave_out_is_named(log):
     serve = f"CUDA_VISIBLE_DEVICES=0 {VLLM} -tp 1 --api-key hunter2"
     summary = kvsim.plan(log, serve=serve, replicas=2, vary={"router": ["lmetric"]}, warmup=0, ttft_s=9, jobs=1).summary
@@ -136,6 +153,7 @@ def test_the_command_searches_repeated_options_resumes_and_prints_what_can_be_pa
         ({"price": "h100=2"}, "must be a dict"),
         ({"vary": ["tp=1,2"]}, "must be a dict"),
         ({"vary": {"kv-cache-dtyp": ["fp8"]}}, "kv-cache-dtype"),
+        ({"vary": read_axes(["kv-cache-dtyp=fp8"])}, "Did you mean 'serve.kv-cache-dtype'"),
         ({"vary": {"tp": [1]}, "replicas": 9}, "--max-gpus"),
         ({"price": {"h10": 2}, "gpu": "h100"}, "no candidate has"),
         ({"vary": {"time_scale": [1, 2]}}, "all candidates share|sets the load"),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any
 
 from kvsim.experiments.config import RunConfig, resolve_config
 from kvsim.experiments.expected_error import measured_errors
@@ -11,14 +11,9 @@ from kvsim.experiments.judging import Goal
 from kvsim.experiments.loading import load_run
 from kvsim.experiments.running import simulate
 from kvsim.experiments.traces import TraceCache
+from kvsim.planning.probes import Arrivals
+from kvsim.planning.result import BadEnd
 from kvsim.planning.search import find_edge
-
-
-class BadEnd(TypedDict):
-    slowdown: float
-    replicas: int | None
-    """Of the same deployment. None if no number within `max_gpus` holds."""
-    gpus: int | None
 
 
 def size_for_bad_end(
@@ -36,7 +31,7 @@ def size_for_bad_end(
             sizes["prefill_replicas"] = math.ceil(own.prefill_replicas * replicas / own.replicas)
         slowed = resolve_config(config.workload, {**settings, **sizes, "slowdown": slowdown})
         run = load_run(replace(slowed, goal=Goal(attainment, stops_early=True)), traces)
-        if verdict := simulate(run).summary["judgement"]["holds"]:
+        if verdict := Arrivals.of(run.trace).keeps_up(slowed.settings, simulate(run).summary):
             held.append(slowed)
         return verdict
 
@@ -44,12 +39,3 @@ def size_for_bad_end(
     find_edge(holds, start=own.replicas, easiest=most, hardest=own.replicas, whole=True)
     replicas, gpus = min(((each.settings.replicas, each.gpus) for each in held), default=(None, None))
     return {"slowdown": slowdown, "replicas": replicas, "gpus": gpus}
-
-
-def describe_bad_end(bad_end: BadEnd, gpus: int) -> str:
-    case = f"At the bad end of the expected error (--slowdown {bad_end['slowdown']})"
-    if bad_end["gpus"] is None:
-        return f"{case}, no number of these replicas holds."
-    if bad_end["gpus"] == gpus:
-        return f"{case}, it still holds."
-    return f"{case}, it takes {bad_end['replicas']} replicas, on {bad_end['gpus']} GPUs."

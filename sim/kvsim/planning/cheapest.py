@@ -11,6 +11,7 @@ from kvsim.experiments.judging import Goal
 from kvsim.experiments.simulation import Progress
 from kvsim.experiments.summary import RunSummary
 from kvsim.planning.candidates import Candidate
+from kvsim.planning.probes import Arrivals
 from kvsim.planning.store import PlanStore
 from kvsim.sweeps.identity import RunKeys
 from kvsim.sweeps.job import make_jobs
@@ -31,12 +32,7 @@ class Trial(NamedTuple):
     config: RunConfig
     cost: float
     run: RunSummary
-    is_paced: bool
-
-    @property
-    def holds(self) -> bool:
-        """An overloaded run meets its targets only because its trace ends."""
-        return self.run["judgement"]["holds"] and not (self.run["overloaded"] and self.is_paced)
+    holds: bool
 
 
 @dataclass
@@ -73,11 +69,11 @@ class CostSearch:
         extra: Mapping[str, Any],
         *,
         prunes: bool,
-        is_paced: bool,
+        arrivals: Arrivals,
     ) -> None:
         """`extra` are settings of every run."""
         self._sizings, self._max_gpus, self._extra = sizings, max_gpus, extra
-        self._is_paced = is_paced
+        self._arrivals = arrivals
         self._goal = Goal(attainment, stops_early=prunes)
         self._prunes = prunes and len(sizings) > _MOST_SIZED_IN_FULL
         self._least_replicas = 2 if "lose_replica_at_s" in extra else 1
@@ -96,9 +92,8 @@ class CostSearch:
                 if (run := self.runs.get(job.key)) is None:
                     sizing.error = errors[job.key]
                     continue
-                sizing.trials.append(
-                    trial := Trial(settings, config, config.gpus * sizing.gpu_cost, run, self._is_paced)
-                )
+                holds = self._arrivals.keeps_up(config.settings, run)
+                sizing.trials.append(trial := Trial(settings, config, config.gpus * sizing.gpu_cost, run, holds))
                 self._bound = min(self._bound, trial.cost if trial.holds else math.inf)
             searches = [(s, steps, _send(steps, s.trials[-1].holds)) for s, steps, _ in searches if not s.error]
 

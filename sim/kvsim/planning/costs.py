@@ -74,7 +74,7 @@ def find_cheapest(question: CostQuestion, execution: Execution, traces: TraceCac
     if store:
         store.start(question.as_json(), update=execution.update)
     search = CostSearch(
-        sizings, question.attainment, question.max_gpus, extra, prunes=question.prunes, is_paced=arrivals.span_s > 0
+        sizings, question.attainment, question.max_gpus, extra, prunes=question.prunes, arrivals=arrivals
     )
     with runner(execution.jobs, execution.scheduler) as run_all:
         search.run(run_all, store, execution.progress)

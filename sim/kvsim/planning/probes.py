@@ -43,6 +43,14 @@ class Arrivals:
         span_s = 0.0 if settings.session_concurrency else self.span_s * settings.time_scale
         return span_s if span_s and self.unit == "requests/s" else max(span_s, run["loaded_s"])
 
+    def is_paced(self, settings: Settings) -> bool:
+        """Work arrives whatever the engines do."""
+        return not settings.session_concurrency and self.rate_per_s(settings.time_scale) is not None
+
+    def keeps_up(self, settings: Settings, run: RunSummary) -> bool:
+        """It meets its targets, and not merely because the trace ends while its queue grows."""
+        return run["judgement"]["holds"] and not (run["overloaded"] and self.is_paced(settings))
+
     def rate_per_s(self, time_scale: float) -> float | None:
         """None for a closed loop, in which everything is ready at once."""
         return (self.count - 1) / (self.span_s * time_scale) if self.span_s * time_scale else None

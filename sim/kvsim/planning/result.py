@@ -11,7 +11,6 @@ from kvsim.experiments.result import Result
 from kvsim.experiments.stored import SavableResult, StoredFormat, SummaryHeader
 from kvsim.experiments.summary import RunSummary
 from kvsim.experiments.table import write_csv
-from kvsim.planning.caution import BadEnd, describe_bad_end
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -67,6 +66,13 @@ class CandidateRow(TypedDict):
     stopped_early: bool
     """Its figures are of the requests that had ended when the targets went out of reach."""
     why: str | None
+
+
+class BadEnd(TypedDict):
+    slowdown: float
+    replicas: int | None
+    """Of the same deployment. None if no number within `max_gpus` holds."""
+    gpus: int | None
 
 
 class PlanSummary(SummaryHeader):
@@ -132,7 +138,16 @@ def findings(summary: PlanSummary) -> list[str]:
     if answer is None:
         return [summary["conclusion"]]
     overload = [f"That run is overloaded. {OVERLOAD}"] * bool(answer.get("overloaded"))
-    return [summary["conclusion"], *overload, *([describe_bad_end(bad_end, answer["gpus"])] if bad_end else [])]
+    return [summary["conclusion"], *overload, *([_describe_bad_end(bad_end, answer["gpus"])] if bad_end else [])]
+
+
+def _describe_bad_end(bad_end: BadEnd, gpus: int) -> str:
+    case = f"At the bad end of the expected error (--slowdown {bad_end['slowdown']})"
+    if bad_end["gpus"] is None:
+        return f"{case}, no number of these replicas holds."
+    if bad_end["gpus"] == gpus:
+        return f"{case}, it still holds."
+    return f"{case}, it takes {bad_end['replicas']} replicas, on {bad_end['gpus']} GPUs."
 
 
 def plan_sections(summary: PlanSummary) -> list[Section]:
