@@ -15,6 +15,7 @@ from kvsim.experiments.display import (
     Metric,
     Section,
     expected_range,
+    mean_columns,
     merged_warnings,
     metrics_of,
     overload_mark,
@@ -143,13 +144,16 @@ def _arms_as_rows(
     arms: list[ComparedArm], labels: list[str], metrics: dict[str, Metric], notes: list[str], *, whole: bool
 ) -> Section:
     shown = [m for name, m in metrics.items() if whole or name in _IN_ROWS or name not in METRICS]
-    rows = [
-        [label, _times(arm["ratios"]["ttft_mean_s"]), *(metric.text(arm["summary"]) for metric in shown)]
-        for label, arm in zip(labels, arms, strict=True)
-    ]
+    ranged = mean_columns(shown, [arm["summary"] for arm in arms], most=None if whole else 1)
+    header = ["arm", "ratio"]
+    rows = [[label, _times(arm["ratios"]["ttft_mean_s"])] for label, arm in zip(labels, arms, strict=True)]
+    for metric in shown:
+        header += [metric.label] + [f"{metric.label}, expected" if whole else "expected"] * (metric in ranged)
+        for row, run in zip(rows, (arm["summary"] for arm in arms), strict=True):
+            row.extend([metric.text(run)] + [expected_range(run, metric)] * (metric in ranged))
     rest = "" if whole else " --json and --out have every figure."
     notes = [*notes, f"The ratio is of the mean TTFT, to {arms[0]['label']}.{rest}"]
-    return Section("", ["arm", "ratio", *(metric.label for metric in shown)], rows, notes)
+    return Section("", header, rows, notes)
 
 
 def comparison_warnings(summary: ComparisonSummary) -> list[str]:

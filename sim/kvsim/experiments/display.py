@@ -30,6 +30,10 @@ class Metric(NamedTuple):
         value = self.value(summary)
         return "-" if value is None else self.spell(value)
 
+    def expected(self, summary: Mapping[str, Any]) -> Sequence[float]:
+        """The ends of its expected error, in a run or a sweep's cell. Empty but for the means that have one."""
+        return (self.keys[1:] == ("mean",) and summary.get("expected_error", {}).get(self.keys[0])) or ()
+
 
 def _latency(label: str, key: str, statistic: str) -> Metric:
     return Metric(label, (key, statistic), duration, per_request=statistic != "max")
@@ -67,6 +71,7 @@ METRICS = {
 }
 """The figures of every run, by their column names in tables of several runs."""
 OVERLOAD = "Work piled up for as long as it kept coming, so these latencies depend on the trace's length."
+EXPECTED = "Four times in five, the real mean should lie in the expected range."
 _COUNTER = "count."
 
 
@@ -122,13 +127,18 @@ def _workers(config: Mapping[str, Any], kv_tokens: int) -> str:
 
 
 def expected_range(summary: Mapping[str, Any], metric: Metric) -> str:
-    """Empty but for the means that have one."""
-    ends = metric.keys[-1] == "mean" and summary.get("expected_error", {}).get(metric.keys[0])
-    if not ends:
+    if not (ends := metric.expected(summary)):
         return ""
     scale, unit = (1e3, "ms") if ends[1] < 1 else (1, "s")
     low, high = (f"{float(f'{end * scale:.2g}'):,g}" for end in ends)
     return f"{low} to {high} {unit}"
+
+
+def mean_columns(
+    metrics: Iterable[Metric], summaries: Sequence[Mapping[str, Any]], *, most: int | None
+) -> list[Metric]:
+    """The first `most` of those figures that a table follows with a column of expected ranges."""
+    return [metric for metric in metrics if any(map(metric.expected, summaries))][:most]
 
 
 def run_rows(summary: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -6,9 +6,9 @@ from typing import Any
 _SHARED = ("gpu", "engine", "model", "gpus_per_replica", "ranks")
 
 
-def survives_error(better: Mapping[str, Any], worse: Mapping[str, Any]) -> bool | None:
+def survives_error(better: Mapping[str, Any], worse: Mapping[str, Any], latency: str = "ttft_s") -> bool | None:
     """Runs on the same deployment err together, so each end is set against its like. Others must not overlap."""
-    one, other = (run.get("expected_error", {}).get("ttft_s") for run in (better, worse))
+    one, other = (run.get("expected_error", {}).get(latency) for run in (better, worse))
     if not (one and other):
         return None
     if _deployment(better) == _deployment(worse):

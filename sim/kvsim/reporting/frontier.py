@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kvsim.reporting.sources import Source, opened, origin
-from kvsim.reporting.style import GREY, Unit, chosen, legend, new_figure, restyled, set_axis, styles
+from kvsim.reporting.style import GREY, Unit, chosen, draw_expected, legend, new_figure, restyled, set_axis, styles
 from kvsim.sweeps.grid import label
 
 _POLICY_AXES = ("policy", "admission", "eviction", "router")
@@ -35,9 +35,9 @@ class Point(NamedTuple):
 def plot_frontier(source: Source, *, metric: str = "ttft_s", ax: Axes | None = None) -> Figure:
     """Mean against p99 TTFT for a comparison's arms or a sweep's cells, with a line through those that none beats.
 
-    `metric` may also be "tpot_s", "e2e_s", "session_s" or "max_token_gap_s". Overloaded points are hollow. In a
-    comparison, a bar shows each mean's expected error.
-    Where a sweep also varies the conditions, each cell is divided by its own baseline.
+    `metric` may also be "tpot_s", "e2e_s", "session_s" or "max_token_gap_s". Overloaded points are hollow, and a bar
+    shows the expected error of each named mean. Where a sweep also varies the conditions, each cell is divided by its
+    own baseline, and has no bar.
     """
     name = _NAMES[chosen(metric, _NAMES)]
     with opened(source, "comparison", "sweep") as result:
@@ -65,8 +65,8 @@ def plot_frontier(source: Source, *, metric: str = "ttft_s", ax: Axes | None = N
         if all(point.overloaded for point in own):
             look |= {"markerfacecolor": "none", "label": f"{style['label']} (overloaded)"}
         axes.plot([p.mean for p in own], [p.p99 for p in own], **restyled(style, linestyle="", **look))
-        for point in (point for point in own if point.expected):
-            axes.hlines(point.p99, point.expected[0], point.expected[1], style["color"], alpha=0.3)
+    for point in named:
+        draw_expected(axes, point.p99, point.expected, styles(series)[point.label]["color"])
     axes.margins(0.12)
     unit: Unit = "count" if relative else "seconds"
     for axis, statistic, values in (
@@ -110,5 +110,7 @@ def _cells(cells: list[dict[str, Any]], metric: str, relative: bool) -> list[Poi
             continue
         mean, p99 = (cell["metrics"][name]["ratio" if relative else "mean"] for name in names)
         policies = {name: value for name, value in cell["values"].items() if name in _POLICY_AXES}
-        points.append(Point(mean, p99, cell["label"], label(policies) if policies else "cells", cell["overloaded"]))
+        expected = () if relative else cell["expected_error"].get(metric) or ()
+        group = label(policies) if policies else "cells"
+        points.append(Point(mean, p99, cell["label"], group, cell["overloaded"], expected))
     return points

@@ -1,7 +1,7 @@
 """Figures of a run, or of the runs in a comparison."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,18 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 from kvsim.experiments.display import METRICS
 from kvsim.experiments.result import Result, timeline_samples
 from kvsim.reporting.sources import Source, arms, opened, origin
-from kvsim.reporting.style import chosen, legend, name_rows, new_figure, plain, restyled, set_axis, styles, unit_of
+from kvsim.reporting.style import (
+    chosen,
+    draw_expected,
+    legend,
+    name_rows,
+    new_figure,
+    plain,
+    restyled,
+    set_axis,
+    styles,
+    unit_of,
+)
 from kvsim_traces.errors import InputError
 
 MOST_GROUPS = 16
@@ -34,16 +45,30 @@ _MEMORY_COLOURS = ("#3d4f5d", "#a9c7d9", "#e4e4e4")  # none of them is a policy'
 
 
 def plot_ttft(source: Source, *, metric: str = "ttft_s", ax: Axes | None = None) -> Figure:
-    """The distribution of TTFT, or of "tpot_s", "e2e_s" or "max_token_gap_s", in a run or a comparison."""
+    """The distribution of TTFT, or of "tpot_s", "e2e_s" or "max_token_gap_s", in a run or a comparison.
+
+    Where a mean has an expected error, a dot on the curve marks the mean, and a bar that error.
+    """
     title = LATENCIES[chosen(metric, LATENCIES)][1]
     with opened(source, "run", "comparison") as result:
         runs = arms(result)
         figure, (axes,) = new_figure(title, source=_source(runs), ax=ax)
         for label, style in _styles(runs).items():
             draw_latency(axes, [runs[label]], style, metric)
+        for label, style in styles(runs).items():
+            _draw_mean(axes, runs[label], style["color"], metric)
     name_latency_axes(axes, metric)
     legend(figure, ax)
     return figure
+
+
+def _draw_mean(axes: Axes, run: Result, colour: str, metric: str) -> None:
+    summary: Mapping[str, Any] = run.summary
+    if ends := summary.get("expected_error", {}).get(metric):
+        mean_s, times_s = summary[metric]["mean"], run.requests[metric][run.requests["measured"]].dropna()
+        share = float((times_s <= mean_s).mean())
+        draw_expected(axes, share, ends, colour)
+        axes.scatter(mean_s, share, s=20, color=colour, zorder=3, clip_on=False)
 
 
 def draw_latency(axes: Axes, runs: Sequence[Result], style: dict[str, Any], metric: str) -> None:

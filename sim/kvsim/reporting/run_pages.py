@@ -7,6 +7,7 @@ import msgspec
 
 from kvsim.experiments.comparison import Comparison, comparison_table, comparison_warnings
 from kvsim.experiments.display import METRICS, OVERLOAD, describe, duration, expected_range, run_rows
+from kvsim.experiments.ranking import ranking_note
 from kvsim.experiments.result import Result
 from kvsim.experiments.settings import Settings
 from kvsim.reporting.frontier import plot_frontier
@@ -38,13 +39,7 @@ def comparison_report(comparison: Comparison) -> Report:
         *_shared_sections(comparison),
     ]
     if len(summaries) > 2:
-        sections.append(
-            PageSection(
-                "Frontier",
-                "Lower left is better. A bar is a mean's expected error.",
-                {"frontier": plot_frontier(comparison)},
-            )
-        )
+        sections.append(PageSection("Frontier", "Lower left is better.", {"frontier": plot_frontier(comparison)}))
     sections.append(settings_section(run_settings(summaries[baseline]), f"Of the baseline, {baseline}."))
     findings = list(_comparison_findings(summaries))
     return Report(findings, comparison_warnings(comparison.summary), describe(summaries[baseline]), sections)
@@ -108,6 +103,9 @@ def _comparison_findings(summaries: Mapping[str, Mapping[str, Any]]) -> Iterator
         else:
             yield f"No arm lowers the mean TTFT of {baseline}, {duration(base_s)}, by {SAME:.0%} or more."
             yield f"The nearest is {label}, with {duration(mean_s)}."
+        if expected := expected_range(rivals[label], METRICS["ttft_mean_s"]):
+            yield f"Four times in five, its real mean TTFT should be {expected}."
+        yield from ranking_note(summaries)
         for name in ("hit_ratio", "ttft_p99_s", "tpot_mean_s", "requests_per_s"):
             metric = METRICS[name]
             yield f"{metric.label}: {metric.text(rivals[label])} with {label}, {metric.text(base)} with {baseline}."

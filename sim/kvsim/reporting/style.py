@@ -51,6 +51,7 @@ _POLICY_WORD = re.compile(r"(?:(?:admission|eviction|router)=|(?![^:=]*=))(?:\S*
 _DASHES = ("-", "--", ":", "-.")
 _MARKERS = ("o", "s", "^", "D", "v", "P", "X")
 _LONGEST_LABEL = 48
+_EXPECTED = "expected error of the mean"
 FORMATS = ("png", "svg", "pdf")
 _UNDATED = {"png": {"Software": None}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
@@ -185,6 +186,16 @@ def legend(figure: Figure, ax: Axes | None = None) -> None:
     if entries:
         columns = max(1, int(figure.get_figwidth() * 13) // (max(map(len, entries)) + 8))
         figure.legend(entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False, fontsize=9)
+
+
+def draw_expected(axes: Axes, y: float, ends: Sequence[float], colour: str) -> None:
+    """The expected error of a mean on the x axis, with one entry in the legend however many there are."""
+    if not ends:
+        return
+    look: dict[str, Any] = {"alpha": 0.3, "linewidth": 5}
+    if not any(drawn.get_label() == _EXPECTED for drawn in axes.collections):
+        axes.hlines([], [], [], GREY, label=_EXPECTED, **look)
+    axes.hlines(y, ends[0], ends[1], colour, **look)
 
 
 def name_rows(axes: Axes, names: Sequence[str]) -> None:

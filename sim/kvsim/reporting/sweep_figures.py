@@ -29,6 +29,7 @@ Cell = dict[str, Any]
 
 _MOST_LINES = 8
 _MOST_ROWS = 20
+_BAND_ALPHA = 0.12
 _PANELS = ["ttft_mean_s", "ttft_p99_s", "hit_ratio", "requests_per_s"]
 _AXIS_NAMES = {
     "kv_tokens": "KV pool per replica (tokens)",
@@ -41,7 +42,8 @@ _AXIS_NAMES = {
 def plot_sweep(source: Source, x: str | None = None, *, metric: str | None = None, ax: Axes | None = None) -> Figure:
     """Latency, hit ratio and throughput against a numeric axis such as load or `kv_tokens`, by default the first.
 
-    Each combination of the other axes is a line, with its 95% interval. Overloaded cells are hollow.
+    Each combination of the other axes is a line, with its 95% interval. A band is a mean's expected error, and
+    overloaded cells are hollow.
     `metric` draws one panel, of any figure of the sweep's table. With `ax` it is the objective.
     """
     with opened(source, "sweep") as result:
@@ -63,8 +65,10 @@ def plot_sweep(source: Source, x: str | None = None, *, metric: str | None = Non
         unit = unit_of(metric)
         for name, style in styles(shown).items():
             _draw_line(axes, shown[name], x, metric, style | ({} if len(lines) > 1 else {"label": None}))
+            _draw_band(axes, shown[name], x, metric, style["color"])
         means = [mean for cells in shown.values() for cell in cells if (mean := cell["metrics"][metric]["mean"])]
         wide = unit == "seconds" and bool(means) and max(means) > 10 * min(means)
+        means += [end for cells in shown.values() for cell in cells for end in metric_named(metric).expected(cell)]
         if wide:  # an interval may reach zero, which would stretch a logarithmic axis without end
             axes.set_ylim(min(means) / 1.5, max(means) * 1.5)
         elif min(means, default=0) >= 0:
@@ -77,6 +81,8 @@ def plot_sweep(source: Source, x: str | None = None, *, metric: str | None = Non
             axes.set_xticks(values)
     if any(cell["overloaded"] for cells in shown.values() for cell in cells):
         panels[-1].plot([], [], "o", color=GREY, markerfacecolor="white", label="overloaded")
+    if any(axes.collections for axes in panels):
+        panels[-1].fill_between([], [], color=GREY, alpha=2 * _BAND_ALPHA, linewidth=0, label="expected error")
     legend(figure, ax)
     return figure
 
@@ -114,6 +120,13 @@ def _draw_line(axes: Axes, cells: list[Cell], x: str, metric: str, style: dict[s
     for at, figures in points:
         if figures["low"] is not None:
             axes.plot((at, at), (figures["low"], figures["high"]), "_-", color=style["color"], alpha=0.5, linewidth=1)
+
+
+def _draw_band(axes: Axes, cells: list[Cell], x: str, metric: str, colour: str) -> None:
+    ranges = ((cell["values"][x], metric_named(metric).expected(cell)) for cell in cells)
+    if points := sorted((at, *ends) for at, ends in ranges if ends and at is not None):
+        places, lows, highs = zip(*points, strict=True)
+        axes.fill_between(places, lows, highs, color=colour, alpha=_BAND_ALPHA, linewidth=0)
 
 
 def plot_gains(source: Source, *, metric: str | None = None, ax: Axes | None = None) -> Figure:

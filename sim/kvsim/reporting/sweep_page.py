@@ -14,7 +14,7 @@ from kvsim.sweeps.result import Sweep
 def sweep_report(sweep: Sweep) -> Report:
     summary = sweep.summary
     experiment = summary["experiment"]
-    table = cell_table(summary, sweep.runs)
+    table = cell_table(summary, sweep.runs, whole=True)
     *notes, counts, _ = table.notes
     has_bars = len(experiment["seeds"]) > 1 or any(cell["resampled"] for cell in summary["cells"])
     sections = []
@@ -23,7 +23,8 @@ def sweep_report(sweep: Sweep) -> Report:
         sections.append(PageSection("Ranking", note, {"gains": plot_gains(sweep)}))
     if summary["completed"]:
         curves = {"against-" + re.sub(r"[^\w.-]", "_", x): plot_sweep(sweep, x) for x in numeric_axes(summary)}
-        sections += [PageSection("Curves", "A bar is the 95% interval." * has_bars, curves)] if curves else []
+        note = "A bar is the 95% interval, which covers no error of the model." * has_bars
+        sections += [PageSection("Curves", note, curves)] if curves else []
         sections.append(PageSection("Frontier", "Lower left is better.", {"frontier": plot_frontier(sweep)}))
     axes = {f"{name} (axis)": ", ".join(map(str, values)) for name, values in experiment["axes"].items()}
     sections += [

@@ -3,7 +3,15 @@
 from collections.abc import Mapping
 from typing import Any
 
-from kvsim.experiments.display import Section, metric_named, overload_mark, overload_note
+from kvsim.experiments.display import (
+    EXPECTED,
+    Section,
+    expected_range,
+    mean_columns,
+    metric_named,
+    overload_mark,
+    overload_note,
+)
 from kvsim.experiments.summary import RunSummary
 from kvsim.sweeps.findings import findings
 from kvsim.sweeps.summary import SweepSummary
@@ -12,8 +20,11 @@ _SHOWN = ("hit_ratio", "ttft_mean_s", "ttft_p99_s", "tpot_mean_s", "requests_per
 _MOST_SHOWN = 40
 
 
-def cell_table(summary: SweepSummary, runs: Mapping[str, RunSummary]) -> Section:
-    """Of a large grid, only the best cells. The last two notes are the counts of runs and the headline."""
+def cell_table(summary: SweepSummary, runs: Mapping[str, RunSummary], *, whole: bool = False) -> Section:
+    """Of a large grid, only the best cells. The last two notes are the counts of runs and the headline.
+
+    One mean has its expected range, or with `whole` each.
+    """
     objective = summary["objective"]
     cells, notes = summary["cells"], []
     if len(cells) > _MOST_SHOWN:
@@ -25,16 +36,18 @@ def cell_table(summary: SweepSummary, runs: Mapping[str, RunSummary]) -> Section
         for n in ("imbalance", "rejected", "attainment")
         if n != objective and any(c["metrics"][n]["mean"] for c in cells)
     ]
-    header = ["cell", *(metric_named(name).label for name in shown), f"{metric_named(objective).label} / baseline"]
-    rows = [
-        [
-            cell["label"] + overload_mark(cell),
-            *(_spell(name, cell["metrics"][name]["mean"]) for name in shown),
-            _gain(cell, objective),
-        ]
-        for cell in cells
-    ]
-    notes += overload_note(cells)
+    ranged = mean_columns(map(metric_named, (objective, *shown)), cells, most=None if whole else 1)
+    columns = [("cell", [cell["label"] + overload_mark(cell) for cell in cells])]
+    for name in shown:
+        metric = metric_named(name)
+        columns.append((metric.label, [_spell(name, cell["metrics"][name]["mean"]) for cell in cells]))
+        if metric in ranged:
+            columns.append(
+                (f"{metric.label}, expected" if whole else "expected", [expected_range(cell, metric) for cell in cells])
+            )
+    columns.append((f"{metric_named(objective).label} / baseline", [_gain(cell, objective) for cell in cells]))
+    header, rows = [title for title, _ in columns], list(zip(*(texts for _, texts in columns), strict=True))
+    notes += overload_note(cells) + [EXPECTED] * bool(ranged)
     seeds = len(summary["experiment"]["seeds"])
     intervals = f"Means of {seeds} seeds, with paired 95% intervals." if seeds > 1 else "One seed gives no intervals."
     if any(cell["resampled"] for cell in cells):

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from kvsim.experiments.display import OVERLOAD, duration, metric_named
+from kvsim.experiments.display import OVERLOAD, duration, expected_range, metric_named
+from kvsim.experiments.ranking import survives_error
 from kvsim.experiments.summary import RunSummary
 from kvsim.sweeps.summary import SweepSummary
 
@@ -47,7 +48,10 @@ def findings(summary: SweepSummary, runs: Mapping[str, RunSummary]) -> Iterator[
         yield f"{cell['label']} leads in {label}, but the interval cannot tell it from its baseline.{but}"
         yield f"{label}: {both(objective)}."
     else:
+        but += _verdict(cell, baseline, objective, runs)
         yield f"{cell['label']} gains most in {label}: {both(objective)}.{but}"
+    if expected := expected_range(cell, metric_named(objective)):
+        yield f"Four times in five, its real {label} should be {expected}."
     if low is not None:
         how = "by resampling the trace" if cell["resampled"] else "over paired seeds"
         yield f"The ratio is {figures['ratio']:.3g}x, with a 95% interval of {low:.3g} to {high:.3g} {how}."
@@ -56,6 +60,25 @@ def findings(summary: SweepSummary, runs: Mapping[str, RunSummary]) -> Iterator[
     for name in ("hit_ratio", "ttft_mean_s", "ttft_p99_s"):
         if name != objective and None not in (cell["metrics"][name]["mean"], baseline["metrics"][name]["mean"]):
             yield f"{metric_named(name).label}: {both(name)}."
+
+
+def _verdict(
+    cell: Mapping[str, Any], baseline: Mapping[str, Any], objective: str, runs: Mapping[str, RunSummary]
+) -> str:
+    """Whether a gain outlasts the expected error. Empty where the objective has none."""
+    metric = metric_named(objective)
+    if not (metric.expected(cell) and metric.expected(baseline)):
+        return ""
+    better, worse = (
+        {
+            **next(runs[run["key"]] for run in side["runs"] if run["key"] in runs),
+            "expected_error": side["expected_error"],
+        }
+        for side in (cell, baseline)
+    )
+    if survives_error(better, worse, metric.keys[0]):
+        return " The gain survives the expected error."
+    return " Within the expected error, its baseline may match it."
 
 
 def caveat(run: Mapping[str, Any], tail_ratio: float | None, baseline: Mapping[str, Any]) -> str:

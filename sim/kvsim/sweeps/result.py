@@ -2,13 +2,15 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Self, cast
 
 import msgspec
 
 from kvsim.experiments.display import METRICS, Section, metric_named, metrics_of
+from kvsim.experiments.expected_error import LATENCIES
 from kvsim.experiments.stored import (
     StoredResult,
     load_stored,
@@ -24,6 +26,13 @@ from kvsim_traces.errors import InputError, suggest
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+_EXPECTED_COLUMNS = {
+    f"{latency.removesuffix('_s')}_mean_s_expected_{name}": (latency, end)
+    for latency in LATENCIES
+    for end, name in enumerate(("low", "high"))
+}
 
 
 class RunEntry(msgspec.Struct, kw_only=True):
@@ -91,7 +100,7 @@ class Sweep(StoredResult[SweepSummary]):
         import pandas as pd
 
         header, rows = self._run_table()
-        return pd.DataFrame(rows, columns=header).astype(dict.fromkeys(self._metrics, float))
+        return pd.DataFrame(rows, columns=header).astype(dict.fromkeys((*self._metrics, *_EXPECTED_COLUMNS), float))
 
     @property
     def cells(self) -> "pd.DataFrame":
@@ -104,9 +113,10 @@ class Sweep(StoredResult[SweepSummary]):
             | {"seeds": sum(run["status"] == "completed" for run in cell["runs"])}
             | {column: cell["metrics"][metric][part] for (metric, part), column in columns.items()}
             | {"overloaded": cell["overloaded"]}
+            | _expected_ends(cell)
             for cell in self.summary["cells"]
         ]
-        frame = pd.DataFrame(rows).astype(dict.fromkeys(columns.values(), float))
+        frame = pd.DataFrame(rows).astype(dict.fromkeys((*columns.values(), *_EXPECTED_COLUMNS), float))
         return frame.set_index("cell").copy()  # in one block, or pandas warns whoever adds a column
 
     def top(self, count: int = 1, objective: str | None = None) -> list[tuple[dict[str, Any], dict[str, Any]]]:
@@ -125,6 +135,7 @@ class Sweep(StoredResult[SweepSummary]):
             **{"cell": position, "label": label(cell.values), **msgspec.structs.asdict(cell)},
             "runs": [{**msgspec.structs.asdict(run), "status": self._status(run)} for run in cell.runs],
             "metrics": {name: self._estimate(cell, baseline, name) for name in self._metrics},
+            "expected_error": {latency: self._expected(cell, latency) for latency in LATENCIES},
             "resampled": self._is_resampled(cell) and self._is_resampled(baseline),
             "overloaded": any(self.runs[run.key].get("overloaded") for run in cell.runs if run.key in self.runs),
         }
@@ -137,6 +148,12 @@ class Sweep(StoredResult[SweepSummary]):
         if seed in own and parts[0]:
             return jackknife(own[seed], parts[0], base.get(seed), parts[1], bounds)
         return estimate({seed: own[seed]} if seed in own else {}, base, bounds=bounds)
+
+    def _expected(self, cell: CellEntry, latency: str) -> list[float] | None:
+        """The seeds err together, so each end is a mean over them."""
+        ranges = [self.runs[r.key].get("expected_error", {}).get(latency) for r in cell.runs if r.key in self.runs]
+        known = [ends for ends in ranges if ends]
+        return [fmean(end) for end in zip(*known, strict=True)] if known and known == ranges else None
 
     def _is_resampled(self, cell: CellEntry) -> bool:
         """It is of a recorded trace, and the seeds changed nothing."""
@@ -170,11 +187,12 @@ class Sweep(StoredResult[SweepSummary]):
 
     def _run_table(self) -> tuple[list[str], list[list[object]]]:
         header = ["cell", *self._outline.experiment.axes, "seed", "status", *self._metrics, "error", "key"]
-        return header, [
+        return [*header, *_EXPECTED_COLUMNS], [
             [
                 *(cell["cell"], *map(_flat, cell["values"].values()), run["seed"], run["status"]),
                 *(metric.value(self.runs.get(run["key"], {})) for metric in self._metrics.values()),
                 *(run["error"] if run["status"] == "failed" else None, run["key"]),
+                *_expected_ends(self.runs.get(run["key"], {})).values(),
             ]
             for cell in self.summary["cells"]
             for run in cell["runs"]
@@ -221,6 +239,11 @@ def _ranking(cells: list[dict[str, Any]], objective: str) -> list[int]:
                 direction * mean,
             )
     return sorted(scores, key=scores.__getitem__)
+
+
+def _expected_ends(run_or_cell: Mapping[str, Any]) -> dict[str, float | None]:
+    ranges = run_or_cell.get("expected_error", {})
+    return {column: (ranges.get(latency) or (None, None))[end] for column, (latency, end) in _EXPECTED_COLUMNS.items()}
 
 
 def _flat(value: object) -> object:
