@@ -120,7 +120,7 @@ def test_a_sweep_claims_a_gain_only_if_its_interval_shows_one(trace, ratio, low,
 def test_a_sweeps_headline_does_not_hide_a_worse_tail(trace):
     sweep = kvsim.sweep(trace, policy=["no-cache", "stock"], jobs=1)
     sweep.summary["cells"][1]["metrics"]["ttft_p99_s"]["ratio"] = 1.5
-    assert "Its p99 TTFT is worse (1.50x)." in kvsim.report(sweep).conclusion[0]
+    assert kvsim.report(sweep).conclusion[0].endswith("Its p99 TTFT is worse (1.50x).")
     assert repr(sweep).endswith("Its p99 TTFT is worse (1.50x).")
 
 

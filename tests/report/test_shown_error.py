@@ -39,7 +39,7 @@ def test_a_sweeps_page_has_each_range_and_a_verdict():
     report, cells = kvsim.report(sweep()), sweep().summary["cells"]
     texts = [expected_range(cell, METRICS["tpot_mean_s"]) for cell in cells]
     assert list(report.tables["Cells"]["TPOT mean, expected"]) == texts
-    assert report.conclusion[0].endswith("The gain survives the expected error.")
+    assert "The gain survives the expected error." in report.conclusion[0]
     band = report.figures["against-generator.rate_per_s"].axes[0].collections[0].get_paths()[0].vertices
     assert {y for _, y in band} == {end for cell in cells[:2] for end in cell["expected_error"]["ttft_s"]}
 

@@ -48,8 +48,8 @@ def findings(summary: SweepSummary, runs: Mapping[str, RunSummary]) -> Iterator[
         yield f"{cell['label']} leads in {label}, but the interval cannot tell it from its baseline.{but}"
         yield f"{label}: {both(objective)}."
     else:
-        but += _verdict(cell, baseline, objective, runs)
-        yield f"{cell['label']} gains most in {label}: {both(objective)}.{but}"
+        verdict = _verdict(cell, baseline, objective, runs)
+        yield f"{cell['label']} gains most in {label}: {both(objective)}.{verdict}{but}"
     if expected := expected_range(cell, metric_named(objective)):
         yield f"Four times in five, its real {label} should be {expected}."
     if low is not None:
