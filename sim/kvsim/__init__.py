@@ -8,10 +8,14 @@ from importlib import import_module as _import_module
 from pathlib import Path as _Path
 from typing import TYPE_CHECKING
 
+from kvsim import _compiled
+
 if TYPE_CHECKING:
     from kvsim._exports import *  # noqa: F403
 
 __version__ = "0.1.0"
+
+_compiled.install()
 
 # Names load on first use, so that `kvsim.policies` can be imported where only the standard library is installed.
 _SOURCE = _Path(__file__).with_name("_exports.py").read_text("utf-8")

@@ -12,8 +12,6 @@ from kvsim.policies._live_prefix import Release
 class CacheHit:
     """The longest unbroken row of cached blocks at the start of a sequence. It holds until the pool next changes."""
 
-    __slots__ = ("num_free_blocks", "num_tokens", "parts")
-
     def __init__(self, parts: list[tuple[BlockRun, int, int]], num_tokens: int, num_free_blocks: int) -> None:
         self.parts = parts
         self.num_tokens = num_tokens
@@ -23,8 +21,6 @@ class CacheHit:
 
 class BlockTable:
     """One request's blocks: `num_cached_blocks` hashed ones, which are in `cached`, and then an unhashed tail."""
-
-    __slots__ = ("admitted_s", "cached", "next_node", "num_blocks", "num_cached_blocks", "path")
 
     def __init__(self, path: Path, admitted_s: float, cached: list[tuple[NodeCopy, int, int]], num_blocks: int) -> None:
         self.path = path
@@ -156,7 +152,7 @@ class BlockPool:
 
     def check_integrity(self, tables: Sequence[BlockTable]) -> None:
         """Count every block afresh. `tables` are those of all requests that hold any."""
-        users = Counter((copy, block) for t in tables for copy, first, stop in t.cached for block in range(first, stop))
+        users = Counter([(copy, b) for t in tables for copy, first, stop in t.cached for b in range(first, stop)])
         runs = list(self._all_runs())
         ref_cnts = {(run.copy, block): run.ref_cnt for run in runs for block in range(run.first, run.stop)}
         assert users.keys() <= ref_cnts.keys(), "a block in use was evicted"
@@ -169,7 +165,7 @@ class BlockPool:
         assert self.memory() == tuple(blocks * self.block_size for blocks in counted), "the blocks do not add up"
 
     def _all_runs(self) -> Iterator[BlockRun]:
-        return (run for copies in self._copies.values() for copy in copies for run in copy.runs)
+        return iter([run for copies in self._copies.values() for copy in copies for run in copy.runs])
 
     def _free_runs(self) -> Iterator[BlockRun]:
         return self._queue.others()

@@ -15,8 +15,6 @@ from kvsim.cache.forest import Node
 class NodeCopy:
     """Blocks of one forest node that one request computed. vLLM never merges duplicates, so a node may have several."""
 
-    __slots__ = ("created_s", "node", "runs")
-
     def __init__(self, node: Node, created_s: float) -> None:
         self.node = node
         self.created_s = created_s
@@ -26,7 +24,6 @@ class NodeCopy:
 class BlockRun:
     """Blocks `first..stop` of a copy, which share one reference count."""
 
-    __slots__ = ("copy", "first", "hits", "next_free", "prev_free", "ref_cnt", "stop")
     prev_free: "BlockRun"
     next_free: "BlockRun"
 

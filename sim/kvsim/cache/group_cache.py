@@ -15,8 +15,6 @@ _Spans = list[tuple[int, int]]
 
 
 class GroupCopy(NodeCopy):
-    __slots__ = ("cache",)
-
     def __init__(self, node: Node, cache: "GroupCache") -> None:
         self.node = node
         self.cache = cache

@@ -7,16 +7,22 @@ from kvsim.cache.block_pool import BlockPool
 from kvsim.cache.block_runs import BlockRun, oldest_copy
 from kvsim.cache.forest import Node
 from kvsim.cache.group_cache import GroupCache, GroupCopy, Held, HitParts
-from kvsim.cache.policy_pool import PolicyBlockPool
+from kvsim.cache.memory import EvictionListener
 
 
 class HybridBlockPool(BlockPool):
     """Its free queue has three parts: empty blocks, superseded Mamba states, and the other cached blocks."""
 
-    def add_groups(self, caches: list[GroupCache]) -> None:
-        self._caches = caches
+    def __init__(
+        self, num_blocks: int, block_size: int, listeners: list[EvictionListener], *, frees_unhashed_to_back: bool
+    ) -> None:
+        super().__init__(num_blocks, block_size, listeners, frees_unhashed_to_back=frees_unhashed_to_back)
+        self._caches: list[GroupCache] = []
         self._superseded = BlockRun(self._unhashed, 0, 0, 0)
         self._superseded.prev_free = self._superseded.next_free = self._superseded
+
+    def add_groups(self, caches: list[GroupCache]) -> None:
+        self._caches += caches
 
     def freeze(self) -> None:
         super().freeze()
@@ -131,7 +137,7 @@ class HybridBlockPool(BlockPool):
 
     def _all_runs(self) -> Iterator[BlockRun]:
         yield from super()._all_runs()
-        yield from (run for cache in self._caches for copies in cache.copies.values() for c in copies for run in c.runs)
+        yield from [run for cache in self._caches for copies in cache.copies.values() for c in copies for run in c.runs]
 
     def _free_runs(self) -> Iterator[BlockRun]:
         return chain(self._superseded.others(), super()._free_runs())
@@ -142,34 +148,3 @@ class HybridBlockPool(BlockPool):
         if stop < run.stop:
             run.split(stop)
         return run.split(first) if first > run.first else run
-
-
-class HybridPolicyBlockPool(PolicyBlockPool, HybridBlockPool):
-    """The policy ranks full-attention KV. The other groups' blocks go with it, or by LRU when none of it is free."""
-
-    def _evict(self, num_blocks: int) -> None:
-        while num_blocks and self._chain_of:
-            run = self._next_victim_run()
-            node, stop, size = run.copy.node, run.stop, self.block_size
-            is_plain = stop - 1 > run.first and not any(node in cache.copies for cache in self._caches)
-            num_blocks -= self._evict_victim(run, min(num_blocks, stop - 1 - run.first) if is_plain else 1)
-            if not is_plain and not oldest_copy(self._copies.get(node, ()), stop - 1, stop):
-                self._drop_within(node, (stop - 1) * size, stop * size)
-                emptied = min(num_blocks, self.num_empty_in_front)
-                self.num_empty_in_front -= emptied
-                num_blocks -= emptied
-        HybridBlockPool._evict(self, num_blocks)
-
-    def _empty_tail(self, run: BlockRun) -> None:
-        node, stop = run.copy.node, run.stop
-        self.num_empty_in_front += self._evict_victim(run, 1)
-        if not oldest_copy(self._copies.get(node, ()), stop - 1, stop):
-            self._drop_within(node, (stop - 1) * self.block_size, stop * self.block_size)
-
-    def _drop_within(self, node: Node | None, start: int, end: int) -> None:
-        """The other groups' blocks that end after token `start` and by token `end`, on the way to that node."""
-        while node is not None and node.end > start + self.lookahead:
-            for cache in self._caches:
-                if node in cache.copies and start // cache.block_size < end // cache.block_size:
-                    self.drop(cache, node, start // cache.block_size, end // cache.block_size)
-            node = node.parent

@@ -4,8 +4,9 @@ from collections.abc import Hashable, Sequence
 from itertools import count, groupby
 
 from kvsim.cache.block_pool import BlockPool, BlockTable, CacheHit
-from kvsim.cache.block_runs import BlockRun
-from kvsim.cache.forest import Path
+from kvsim.cache.block_runs import BlockRun, oldest_copy
+from kvsim.cache.forest import Node, Path
+from kvsim.cache.hybrid_pool import HybridBlockPool
 from kvsim.cache.memory import EvictionListener
 from kvsim.policies import Prefix
 from kvsim.policies._evictor import Evictor
@@ -27,7 +28,9 @@ class _RunChain:
         self.head: tuple[int, int, float, Hashable, Hashable] | None = None  # the facts that no eviction changes
 
 
-class PolicyBlockPool(BlockPool):
+class PolicyBlockPool(HybridBlockPool):
+    """For a dense model, which has no further groups."""
+
     def __init__(self, num_blocks: int, block_size: int, listeners: list[EvictionListener], evictor: Evictor) -> None:
         super().__init__(num_blocks, block_size, listeners, frees_unhashed_to_back=False)
         self._evictor = evictor
@@ -138,3 +141,34 @@ class PolicyBlockPool(BlockPool):
             deeper = _RunChain(part, chain.release, chain.stamp)
             self._chain_of.update(dict.fromkeys(part, deeper))
             self._evictor.changed[deeper] = None
+
+
+class HybridPolicyBlockPool(PolicyBlockPool):
+    """The policy ranks full-attention KV. The other groups' blocks go with it, or by LRU when none of it is free."""
+
+    def _evict(self, num_blocks: int) -> None:
+        while num_blocks and self._chain_of:
+            run = self._next_victim_run()
+            node, stop, size = run.copy.node, run.stop, self.block_size
+            is_plain = stop - 1 > run.first and not any(node in cache.copies for cache in self._caches)
+            num_blocks -= self._evict_victim(run, min(num_blocks, stop - 1 - run.first) if is_plain else 1)
+            if not is_plain and not oldest_copy(self._copies.get(node, ()), stop - 1, stop):
+                self._drop_within(node, (stop - 1) * size, stop * size)
+                emptied = min(num_blocks, self.num_empty_in_front)
+                self.num_empty_in_front -= emptied
+                num_blocks -= emptied
+        HybridBlockPool._evict(self, num_blocks)
+
+    def _empty_tail(self, run: BlockRun) -> None:
+        node, stop = run.copy.node, run.stop
+        self.num_empty_in_front += self._evict_victim(run, 1)
+        if not oldest_copy(self._copies.get(node, ()), stop - 1, stop):
+            self._drop_within(node, (stop - 1) * self.block_size, stop * self.block_size)
+
+    def _drop_within(self, node: Node | None, start: int, end: int) -> None:
+        """The other groups' blocks that end after token `start` and by token `end`, on the way to that node."""
+        while node is not None and node.end > start + self.lookahead:
+            for cache in self._caches:
+                if node in cache.copies and start // cache.block_size < end // cache.block_size:
+                    self.drop(cache, node, start // cache.block_size, end // cache.block_size)
+            node = node.parent

@@ -108,7 +108,7 @@ class SecondPool(ABC):
                 self._tree.remove_leaf(node)
 
     def check_integrity(self, locks: Iterable[tuple[RadixNode, int]], private_size: int) -> None:
-        refs = Counter(locked for node, after in locks for locked in nodes_after(node, after))
+        refs = Counter([locked for node, after in locks for locked in nodes_after(node, after)])
         assert refs == self._lock_refs, "a lock count of the second pool is wrong"
         assert all(node.parent for node in self.stamps), "an evicted node holds a part of the second pool"
         evictable = {node for node in self.stamps if node not in refs}

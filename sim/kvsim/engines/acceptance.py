@@ -31,11 +31,11 @@ _ASSUMED_RATES = {"eagle": 0.7, "dflash": 0.75, "draft_model": 0.7, "ngram": 0.3
 def default_rate(speculation: Speculation, model: str) -> tuple[float, str]:
     """The rate, and where it comes from."""
     name = model.rstrip("/").rpartition("/")[2].lower()
-    published = (lengths for key, lengths in _PUBLISHED.items() if key[0] == speculation.method and key[1] in name)
-    if (lengths := next(published, None)) is None:
+    published = [lengths for key, lengths in _PUBLISHED.items() if key[0] == speculation.method and key[1] in name]
+    if not published:
         return _ASSUMED_RATES[speculation.method], "an assumption"
-    depth = min(speculation.depth, len(lengths))
-    return rate_for(lengths[depth - 1], depth), "what InferenceX measured on coding prompts"
+    depth = min(speculation.depth, len(published[0]))
+    return rate_for(published[0][depth - 1], depth), "what InferenceX measured on coding prompts"
 
 
 def rate_for(tokens_per_step: float, depth: int) -> float:
@@ -44,7 +44,7 @@ def rate_for(tokens_per_step: float, depth: int) -> float:
 
 
 def mean_gain(rate: float, depth: int) -> float:
-    return sum(rate**level for level in range(depth + 1))
+    return sum([rate**level for level in range(depth + 1)])
 
 
 @lru_cache(maxsize=8)
@@ -84,7 +84,7 @@ class Acceptance:
 
     def accepted(self, position: int, steps: int) -> list[int]:
         """In each of the first steps of the request at that position in the trace."""
-        places = ((position * _STRIDE + step) % _STEPS for step in range(steps))
+        places = [(position * _STRIDE + step) % _STEPS for step in range(steps)]
         return [self._sums[place + 1] - self._sums[place] - 1 for place in places]
 
     def contexts(self, requests: Sequence[EngineRequest]) -> list[float]:

@@ -3,11 +3,11 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, TypeVar
 
 from kvsim.engines.flags import Flags
 from kvsim.engines.roles import Role
-from kvsim.engines.scheduler import Plugins, Scheduler
+from kvsim.engines.scheduler import AnyScheduler, Plugins
 from kvsim.engines.sglang.config import SglangConfig
 from kvsim.engines.vllm.config import VllmConfig
 from kvsim.hardware.deployment import Deployment
@@ -78,7 +78,7 @@ class EngineArgs(ABC, Generic[_Config]):
 
     @staticmethod
     @abstractmethod
-    def create_scheduler(config: _Config, plugins: Plugins, *, ignore_eos: bool) -> Scheduler[Any]: ...
+    def create_scheduler(config: _Config, plugins: Plugins, *, ignore_eos: bool) -> AnyScheduler: ...
 
     @staticmethod
     @abstractmethod

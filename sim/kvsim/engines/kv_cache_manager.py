@@ -17,7 +17,7 @@ from kvsim.tiers.connector import KVConnector, KVLoad
 class KVCacheManager(ABC, Generic[R]):
     """Each engine's subclass adds `get_computed_blocks` and `allocate_slots`, in the form that its scheduler needs."""
 
-    pool_store: PoolStore
+    pool_store: PoolStore | None
     """Its cache, where that is under an eviction policy."""
 
     def __init__(

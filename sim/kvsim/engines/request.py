@@ -8,17 +8,12 @@ from kvsim.record import Record
 class EngineRequest:
     """Every `num_…_tokens` counts from the start of the prompt."""
 
-    __slots__ = (
-        *("awaits_first_token", "finished", "max_tokens", "num_computed_tokens", "num_final_tokens"),
-        *("num_prompt_tokens", "num_tokens", "num_tokens_limit", "num_verify_steps", "path", "policy_view", "record"),
-        *("last_token_ps", "max_token_gap_ps"),
-    )
     policy_view: Waiting  # set only where a policy is plugged in
 
     def __init__(self, record: Record, path: Path, max_tokens: int) -> None:
         self.record = record
         self.path = path
-        self.num_prompt_tokens = record.request.prompt_tokens
+        self.num_prompt_tokens: int = record.request.prompt_tokens
         self.num_tokens = self.num_prompt_tokens
         """The prompt and the output so far."""
         self.num_computed_tokens = 0
@@ -26,7 +21,7 @@ class EngineRequest:
         self.max_tokens = max_tokens
         """The limit on the output, as the engine knows it."""
         self.num_tokens_limit = self.num_prompt_tokens + max_tokens
-        self.num_final_tokens = self.num_prompt_tokens + record.request.output_tokens
+        self.num_final_tokens: int = self.num_prompt_tokens + record.request.output_tokens
         """Where the trace says that it stops. No scheduling decision may read this."""
         self.awaits_first_token = False
         """It has got no token since it was last admitted."""

@@ -106,7 +106,8 @@ class PolicyRequestQueue(RequestQueue[R]):
         self._count -= 1
 
     def candidates(self) -> Iterator[R]:
-        return (request._handle for request in self._host.order())
+        for request in self._host.order():
+            yield request._handle
 
     def hold_order(self) -> None:
         deque(self._host.order(), maxlen=0)

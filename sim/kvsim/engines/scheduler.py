@@ -3,12 +3,12 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from kvsim.cache.forest import Path, as_tokens
 from kvsim.cache.future import TraceFuture
 from kvsim.cache.memory import Memory
-from kvsim.clock import PS_PER_S
+from kvsim.clock import to_s
 from kvsim.engines.acceptance import Acceptance
 from kvsim.engines.kv_cache_manager import KVCacheManager
 from kvsim.engines.output import R, SchedulerOutput, StepOutput
@@ -19,6 +19,8 @@ from kvsim.policies._live_prefix import PoolStore
 from kvsim.policies._loading import Policy
 from kvsim.record import Record
 from kvsim.tiers.connector import KVConnector
+
+M = TypeVar("M", bound=KVCacheManager[Any], covariant=True)
 
 
 class Plugins(NamedTuple):
@@ -34,31 +36,15 @@ class Plugins(NamedTuple):
     prefill_curve: Callable[[], PrefillCurve | None] = lambda: None
 
 
-class Scheduler(ABC, Generic[R]):
+class Scheduler(ABC, Generic[R, M]):
     """It decides what each step computes, and has no notion of how long a step takes.
 
     The driver sets `now_ps`, adds arrivals, and calls `schedule` and `update_from_output` in turn. With `overlap` it
     schedules step N+1 before it has the output of step N. After each call it takes the records in `finished`.
     """
 
-    kv_cache_manager: KVCacheManager[R]
+    kv_cache_manager: M
     waiting: RequestQueue[R]
-    __slots__ = (  # with over 30 attributes in its __dict__, CPython looks each up more slowly
-        *("_batch_repeats", "_evictor", "_future", "_held", "_host", "_policy_queue", "acceptance", "block_tokens"),
-        *("blocked_until_ps", "connector", "finished", "ignore_eos", "kv_tokens", "next_load_ps", "now_ps"),
-        *(
-            "num_unfinished",
-            "overlap",
-            "recv_interval",
-            "stalled",
-            "wake_s",
-            "_kv_usage",
-            "blocked_by",
-            "_cancelled",
-            "_requests",
-        ),
-    )
-
     is_hybrid = False
     """A hit must end where windows or states were saved. The scheduler is then the policies' `HybridWorld`."""
 
@@ -199,7 +185,7 @@ class Scheduler(ABC, Generic[R]):
     # What the policy host asks of its engine.
 
     def now_s(self) -> float:
-        return self.now_ps / PS_PER_S
+        return to_s(self.now_ps)
 
     def begin_cycle(self) -> None:
         self._kv_usage = self.kv_cache_manager.memory()
@@ -208,7 +194,7 @@ class Scheduler(ABC, Generic[R]):
         return self._kv_usage
 
     @property
-    def pool_store(self) -> PoolStore:
+    def pool_store(self) -> PoolStore | None:
         return self.kv_cache_manager.pool_store
 
     def cached_tokens(self, handle: R, start: int, end: int) -> int:
@@ -302,3 +288,6 @@ class Scheduler(ABC, Generic[R]):
             self.connector.save_output(record, request.path, self.now_ps)
         if self._host:
             self._host.finished(request.policy_view)
+
+
+AnyScheduler = Scheduler[Any, KVCacheManager[Any]]

@@ -9,7 +9,7 @@ from kvsim.cache.forest import Forest
 from kvsim.cache.future import TraceFuture
 from kvsim.cache.segments import check_segmented
 from kvsim.clock import to_s
-from kvsim.engines.scheduler import Plugins, Scheduler
+from kvsim.engines.scheduler import AnyScheduler, Plugins
 from kvsim.engines.vllm.config import VllmConfig
 from kvsim.experiments.config import RunConfig
 from kvsim.experiments.disaggregation import prefill_warnings
@@ -57,9 +57,7 @@ class LoadedRun(RunConfig):
         acceptance = self.acceptance
         return to_s(self.step_costs().step_ps((), [context_tokens])) / (acceptance.tokens_per_step if acceptance else 1)
 
-    def create_scheduler(
-        self, future: TraceFuture | None = None, connector: KVConnector | None = None
-    ) -> Scheduler[Any]:
+    def create_scheduler(self, future: TraceFuture | None = None, connector: KVConnector | None = None) -> AnyScheduler:
         admission, eviction, _ = self.policies
         curve = partial(prefill_curve, self.deployment)
         plugins = Plugins(admission, eviction, self.settings.seed, future, connector, self.acceptance, curve)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from kvsim.cache.forest import Forest
 from kvsim.clock import to_ps
 from kvsim.engines.output import SchedulerOutput, StepOutput
-from kvsim.engines.scheduler import Scheduler
+from kvsim.engines.scheduler import AnyScheduler
 from kvsim.experiments.config import resolve_config
 from kvsim.experiments.loading import load_run
 from kvsim.record import Record
@@ -65,7 +65,7 @@ def replay_steps(
     return SteppedRun(steps, records)
 
 
-def serve_one_at_a_time(scheduler: Scheduler[Any], records: Sequence[Record], forest: Forest) -> None:
+def serve_one_at_a_time(scheduler: AnyScheduler, records: Sequence[Record], forest: Forest) -> None:
     """Each request arrives, and is served to its end, at one instant."""
     for record in records:
         scheduler.now_ps = max(to_ps(record.request.arrival_s), scheduler.now_ps + _TICK_PS)

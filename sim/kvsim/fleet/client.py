@@ -1,13 +1,12 @@
 """The load generator: arrivals, sessions, and the cap on requests in flight."""
 
-import math
 from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 import simpy
 
-from kvsim.clock import to_ps
+from kvsim.clock import NEVER_PS, to_ps
 from kvsim.fleet.alarm import CLIENT, Alarm
 from kvsim.record import Record
 from kvsim_traces.pacing import scaled_arrivals_s
@@ -26,9 +25,10 @@ class Client:
     ) -> None:
         self._env = env
         self._send = send
-        self.arrivals_s = scaled_arrivals_s((record.request for record in records), time_scale)
+        self.arrivals_s = scaled_arrivals_s([record.request for record in records], time_scale)
         """The earliest time at which each request may be sent."""
-        self._free_slots = math.inf if concurrency is None else concurrency
+        self._free_slots = len(records) if concurrency is None else concurrency
+        self._is_capped = concurrency is not None
         self._ready: deque[Record] = deque()
         self._next_turn: dict[int, Record] = {}
         self._openers: deque[Record] = deque()  # the requests that wait for no earlier turn
@@ -48,10 +48,10 @@ class Client:
                 self._unstarted.appendleft(self._openers.pop())
         self.open_loop = concurrency is None and not self._next_turn and not self._unstarted
         """Whether requests are sent at fixed times, whatever the answers to earlier ones."""
-        self._next_arrival_ps: float = self._due_ps(self._openers[0])
-        Alarm(env, int(self._next_arrival_ps), CLIENT, self._arrive)
+        self._next_arrival_ps = self._due_ps(self._openers[0])
+        Alarm(env, self._next_arrival_ps, CLIENT, self._arrive)
 
-    def next_arrival_ps(self) -> float:
+    def next_arrival_ps(self) -> int:
         return self._next_arrival_ps
 
     def answered(self, record: Record) -> None:
@@ -62,7 +62,7 @@ class Client:
             Alarm(self._env, at_ps, CLIENT + 2, partial(self._resume, turn))
         elif self._unstarted:
             Alarm(self._env, record.finish_ps, CLIENT + 2, partial(self._resume, self._unstarted.popleft()))
-        if self._free_slots < math.inf:
+        if self._is_capped:
             Alarm(self._env, record.finish_ps, CLIENT + 1, self._release)
 
     def _due_ps(self, record: Record) -> int:
@@ -73,7 +73,7 @@ class Client:
         while openers and (due_ps := self._due_ps(openers[0])) <= now_ps:
             openers[0].arrival_ps = now_ps
             self._ready.append(openers.popleft())
-        self._next_arrival_ps = due_ps if openers else math.inf
+        self._next_arrival_ps = due_ps if openers else NEVER_PS
         if openers:
             Alarm(self._env, due_ps, CLIENT, self._arrive)
         self._send_ready()

@@ -8,9 +8,9 @@ from typing import Any, cast
 import simpy
 
 from kvsim.cache.forest import Path
-from kvsim.clock import to_ps
+from kvsim.clock import NEVER_PS, to_ps
 from kvsim.engines.output import SchedulerOutput, StepOutput
-from kvsim.engines.scheduler import Scheduler
+from kvsim.engines.scheduler import AnyScheduler
 from kvsim.fleet.alarm import CLIENT, Alarm
 from kvsim.fleet.leap import Leap
 from kvsim.hardware.costs import StepCosts
@@ -26,7 +26,7 @@ class SimulatedReplica:
         self,
         env: simpy.Environment,
         index: int,
-        scheduler: Scheduler[Any],
+        scheduler: AnyScheduler,
         costs: StepCosts,
         *,
         leaps: bool,
@@ -50,7 +50,7 @@ class SimulatedReplica:
         self._prefetching = 0
         self._last_prefill_step = 0
         self._busy_ps = 0  # until then the GPU works for the connector
-        self.alone_until_ps: Callable[[], float] = lambda: 0
+        self.alone_until_ps: Callable[[], int] = lambda: 0
         self.on_launch: Callable[[SchedulerOutput[Any], int], None] | None = None
 
     @property
@@ -149,7 +149,6 @@ class SimulatedReplica:
             scheduled = scheduler.schedule()
             if scheduler.connector and scheduler.connector.gpu_work_ps:
                 self._spend_gpu_time(scheduler.connector)
-            self._leap = None
             output = self._execute(scheduled) if scheduled else None
             self._awaited, self._queued = (self._queued, output) if scheduler.overlap else (output, None)
             if self._awaited is not None:
@@ -171,11 +170,11 @@ class SimulatedReplica:
                 scheduler.add_request(record, path)
             self._inbox = []
 
-    def _timer_ps(self) -> float:
+    def _timer_ps(self) -> int:
         """The last instant before a policy's timer or a transfer calls for a pass."""
         wake_s, load_ps = self.scheduler.wake_s, self.scheduler.next_load_ps
         # It stops a little short, since the policy's timer is compared as a float.
-        until_ps = to_ps(min(max(wake_s, 0.0), 1e18) * (1 - 1e-12)) - 2 if wake_s < math.inf else math.inf
+        until_ps = to_ps(min(max(wake_s, 0.0), 1e18) * (1 - 1e-12)) - 2 if wake_s < math.inf else NEVER_PS
         return until_ps if load_ps is None else min(until_ps, load_ps - 1)
 
     def _steps_until_receiving(self) -> int:
@@ -215,7 +214,7 @@ class SimulatedReplica:
         rounds = min(repeats, linear_steps - 1)
         leap = self._leap = Leap(output.end_ps, rounds, first_ps, growth_ps, overlap=scheduler.overlap)
         if scheduler.wake_s < math.inf or scheduler.next_load_ps is not None:
-            leap.rounds = leap.rounds_by(int(self._timer_ps()))
+            leap.rounds = leap.rounds_by(self._timer_ps())
         return output
 
     def _catch_up(self) -> None:
@@ -234,6 +233,7 @@ class SimulatedReplica:
         """End the leap. The steps that were in flight at its start now stand for its last ones."""
         self._commit(leap, leap.rounds)
         self.steps += leap.rounds
+        self._leap = None
         if newest := self._queued or self._awaited:
             newest.end_ps = leap.end_ps(leap.rounds)
         for output in (self._awaited, self._queued):

@@ -41,7 +41,7 @@ class StaleReplica:
         size, cached = self.block_tokens, 0
         if self._is_hybrid:  # a node may have no checkpoint although a deeper one has
             *above, last = cast(Path, request._tokens.keys)
-            return max([self._reach_before_end.get(last, 0), *(self._reach.get(node, 0) for node in above)])
+            return max([self._reach_before_end.get(last, 0), *[self._reach.get(node, 0) for node in above]])
         for node, end in zip(*request._tokens, strict=True):
             if end // size * size > cached:
                 cached = max(cached, self._reach.get(node, 0))  # type: ignore[call-overload]

@@ -3,14 +3,14 @@
 A rank whose batch only repeats is not asked: its cost just grows. If that holds for all ranks, the group leaps.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import simpy
 
+from kvsim.clock import NEVER_PS
 from kvsim.engines.output import SchedulerOutput, StepOutput
-from kvsim.engines.scheduler import Scheduler
+from kvsim.engines.scheduler import AnyScheduler
 from kvsim.fleet.alarm import Alarm
 from kvsim.fleet.leap import Leap
 from kvsim.fleet.replica import SimulatedReplica
@@ -32,7 +32,7 @@ class Rank(SimulatedReplica):
         self.work_ps = self.growth_ps = self.tokens = self.sequences = 0
         self.repeats = 0
         """How many more passes would give that batch again, before `until_ps`."""
-        self.until_ps = math.inf
+        self.until_ps = NEVER_PS
         self._untold = 0  # repeats that its scheduler has not heard of
         self._token_times = 0, 0, 0  # of those, as `Leap.token_times` gives them
 
@@ -105,7 +105,7 @@ class StepGroup:
         self,
         env: simpy.Environment,
         first_index: int,
-        schedulers: Sequence[Scheduler[Any]],
+        schedulers: Sequence[AnyScheduler],
         costs: StepCosts,
         *,
         leaps: bool,
@@ -177,7 +177,7 @@ class StepGroup:
             if self._awaited_ps is not None:
                 return self._leap.next_round_ps(self._leap.rounds) if self._leap else self._awaited_ps
             if all(rank.is_idle for rank in self.ranks):
-                return min(filter(None, (rank.scheduler.next_load_ps for rank in self.ranks)), default=None)
+                return min(filter(None, [rank.scheduler.next_load_ps for rank in self.ranks]), default=None)
 
     def _execute(self, earliest_ps: int) -> int:
         """Price the step, and begin a leap if it will repeat. Returns its end."""
@@ -201,8 +201,8 @@ class StepGroup:
         end_ps = max(start_ps + first_ps, loaded_ps)
         if max_steps > 1 and start_ps == earliest_ps and self._is_steady():
             leap = self._leap = Leap(end_ps, max_steps - 1, first_ps, growth_ps, overlap=self._overlap)
-            if (until_ps := min([rank.until_ps for rank in self.ranks])) < math.inf:
-                leap.rounds = leap.rounds_by(int(until_ps))
+            if (until_ps := min([rank.until_ps for rank in self.ranks])) < NEVER_PS:
+                leap.rounds = leap.rounds_by(until_ps)
         return end_ps
 
     def _is_steady(self) -> bool:

@@ -114,7 +114,7 @@ class StepCosts:
         """Hears of each step, or first step of a leap, that is costed."""
         self._largest_step_tokens = self._longest_prefill_tokens = 0
         self._expanded_a_prefix = False
-        self._longest_decode_tokens: float = deployment.fitted.kernels.max_decode_context_tokens
+        self._longest_decode_tokens = float(deployment.fitted.kernels.max_decode_context_tokens)
 
     def step_ps(self, prefills: Prefills, decodes: Sequence[float]) -> int:
         """`decodes` are contexts, counting the new token."""

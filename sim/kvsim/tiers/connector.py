@@ -68,7 +68,7 @@ class KVConnector:
         """Up to where the tiers continue a hit of `start` tokens, for a router."""
         reach = start + self._match_prefix(path, start, end, now_ps).num_tokens
         if self._layout.has_checkpoints:
-            return max(start, *(tier.checkpoints.last(path, reach) for tier in self.tiers))
+            return max(start, *[tier.checkpoints.last(path, reach) for tier in self.tiers])
         return reach
 
     def begin_pass(self, number: int, num_landed: int, now_ps: int) -> None:

@@ -5,7 +5,6 @@ then allocates for the whole batch at once.
 """
 
 from collections.abc import Callable
-from typing import cast
 
 from kvsim.cache.forest import Path
 from kvsim.cache.memory import Memory
@@ -31,7 +30,7 @@ class SglangKVCacheManager(KVCacheManager[SglangRequest]):
             else RadixCache(size, page, listeners, config.radix_eviction_policy if config.rules.counts_hits else "lru")
         )
         self.config, self.tree_cache.shift = config, int(config.has_bigram_keys)
-        self.pool_store = cast(PolicyRadixCache, self.tree_cache)
+        self.pool_store = self.tree_cache if isinstance(self.tree_cache, PolicyRadixCache) else None
         self._ahead = config.decode_ahead
 
     @property

@@ -18,7 +18,6 @@ from kvsim.tiers.connector import KVConnector
 
 class MambaKVCacheManager(HybridKVCacheManager):
     config: SglangMambaConfig
-    second_pool: StatePool
 
     def __init__(
         self,
@@ -29,7 +28,7 @@ class MambaKVCacheManager(HybridKVCacheManager):
     ) -> None:
         super().__init__(config, now_ps, connector, evictor)
         classic = not config.rules.has_unified_tree
-        self.second_pool = StatePool(self.tree_cache, config.max_mamba_cache_size, classic=classic)
+        self.second_pool = self._states = StatePool(self.tree_cache, config.max_mamba_cache_size, classic=classic)
         self._grid = lcm(config.mamba_chunk_size, config.page_size)
         self._decode_grid = lcm(self._grid, config.mamba_track_interval)
 
@@ -37,7 +36,7 @@ class MambaKVCacheManager(HybridKVCacheManager):
         """A hit's state is copied at once, so the lookup may evict one, even if the request is then refused."""
         hit = super().get_computed_blocks(request)
         request.num_branch_tokens -= request.num_branch_tokens % self._grid
-        if hit.end and not self.second_pool.free_size:
+        if hit.end and not self._states.free_size:
             self.lock(request, hit)
             self._evict_states([request], 1)
             self.unlock(request, hit)
@@ -47,7 +46,7 @@ class MambaKVCacheManager(HybridKVCacheManager):
         super().admit(request, locked)
         request.num_tracked_tokens, request.untracked = 0, ()
         request.num_states = 1 if locked.end else 0
-        self.second_pool.free_size -= request.num_states
+        self._states.free_size -= request.num_states
 
     def branch_cut(self, request: SglangRequest, start: int, chunk_limit: float) -> int | None:
         if not (self.config.extra_buffer and self.config.rules.cuts_chunk_at_state_branch):
@@ -64,7 +63,7 @@ class MambaKVCacheManager(HybridKVCacheManager):
         config = self.config
         needed = sum([config.states_per_request - request.num_states for request in requests])
         self._evict_states(requests, needed)
-        self.second_pool.free_size -= needed
+        self._states.free_size -= needed
         for request in requests:
             request.num_states = config.states_per_request
             if config.extra_buffer:
@@ -77,7 +76,7 @@ class MambaKVCacheManager(HybridKVCacheManager):
                 request.untracked += (request.num_computed_tokens,)
 
     def cache_request(self, request: SglangRequest, num_tokens: int, *, finished: bool = False) -> None:
-        config, pool, locked = self.config, self.second_pool, request.last_node
+        config, pool, locked = self.config, self._states, request.last_node
         assert locked is not None
         if config.extra_buffer:
             num_tokens = self._last_tracked(request) if finished else request.num_tracked_tokens
@@ -120,7 +119,7 @@ class MambaKVCacheManager(HybridKVCacheManager):
 
     def _evict_states(self, requests: list[SglangRequest], num_states: int) -> None:
         self.allocating_for = requests
-        self.second_pool.evict_until(num_states)
+        self._states.evict_until(num_states)
 
     def _second_private_size(self, request: SglangRequest) -> int:
         return request.num_states

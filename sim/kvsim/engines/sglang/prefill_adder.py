@@ -49,7 +49,7 @@ class PrefillAdder:
         if ignore_eos and config.rules.reserves_whole_output_under_ignore_eos:
             new_token_ratio = 1.0
         self._reserved_now = num_mixed_decodes  # for this step
-        self._reserved_total: float = num_mixed_decodes  # and for the outputs that are expected after it
+        self._reserved_total = float(num_mixed_decodes)  # and for the outputs that are expected after it
         if running:
             clip = _CLIP_MAX_NEW_TOKENS  # `min` would double the cost of this line, which is that of most passes
             self._reserved_total += sum(

@@ -8,10 +8,6 @@ from kvsim.tiers.connector import KVLoad
 
 
 class SglangRequest(EngineRequest):
-    __slots__ = (
-        *("admitted_s", "extend_end", "extend_start", "kv_load", "last_node", "num_branch_tokens", "num_chunks"),
-        *("num_inserted_tokens", "num_states", "num_tracked_tokens", "second_lock_start", "untracked", "window_start"),
-    )
     # These are set only for a hybrid model, at its admission.
     num_branch_tokens: int
     """How far its full-attention KV matched. Where that is beyond its hit, a window or state is saved there."""

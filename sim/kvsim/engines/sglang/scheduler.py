@@ -22,9 +22,7 @@ _RETRACT_DECODE_STEPS = 20
 _TOO_LARGE = "prompt and output do not fit in the KV pool"
 
 
-class SglangScheduler(Scheduler[SglangRequest]):
-    kv_cache_manager: SglangKVCacheManager
-
+class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
     def __init__(self, config: SglangConfig, plugins: Plugins, *, ignore_eos: bool) -> None:
         tokens, page, overlap = config.max_total_tokens, config.page_size, config.overlap
         self.is_hybrid = config.is_hybrid

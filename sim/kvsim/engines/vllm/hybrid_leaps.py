@@ -104,10 +104,10 @@ class LeapingKVCacheManager(HybridKVCacheManager):
         if self._most_growth(len(requests), wanted) <= free_blocks:
             return wanted
         sizes = [(manager.block_size, manager.count) for manager in self.managers]
-        taken = dict.fromkeys((size for size, _ in sizes), 0) | {self.block_size: self._num_blocks(1)}
+        taken = dict.fromkeys([size for size, _ in sizes], 0) | {self.block_size: self._num_blocks(1)}
         for size, count in sizes:
             taken[size] += count
-        per_step = len(requests) * sum(count / size for size, count in taken.items())
+        per_step = len(requests) * sum([count / size for size, count in taken.items()])
         wanted = min(wanted, int(free_blocks / per_step) + max(taken))  # by then they have taken more than is free
         events = [
             (step, count)

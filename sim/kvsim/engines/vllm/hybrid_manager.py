@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from itertools import cycle
+from typing import ClassVar
 
-from kvsim.cache.block_pool import BlockTable, CacheHit
+from kvsim.cache.block_pool import BlockPool, BlockTable, CacheHit
 from kvsim.cache.forest import Path
 from kvsim.cache.group_cache import HitParts
-from kvsim.cache.hybrid_pool import HybridBlockPool, HybridPolicyBlockPool
+from kvsim.cache.hybrid_pool import HybridBlockPool
 from kvsim.cache.memory import Memory
+from kvsim.cache.policy_pool import HybridPolicyBlockPool, PolicyBlockPool
 from kvsim.engines.vllm.hybrid_config import VllmHybridConfig
 from kvsim.engines.vllm.kv_cache_groups import KVCacheGroups
 from kvsim.engines.vllm.kv_cache_manager import VllmKVCacheManager
@@ -31,15 +33,13 @@ _MANAGERS: dict[str, type[SingleTypeManager]] = {
 
 
 class HybridHit(CacheHit):
-    __slots__ = ("group_parts",)
     group_parts: list[list[HitParts]]
 
 
 class HybridKVCacheManager(VllmKVCacheManager):
     """The first group of full attention is kept as a dense model's is. `managers` has the others."""
 
-    block_pool: HybridBlockPool
-    pool_types = HybridBlockPool, HybridPolicyBlockPool
+    pool_types: ClassVar[tuple[type[BlockPool], type[PolicyBlockPool]]] = HybridBlockPool, HybridPolicyBlockPool
 
     def __init__(
         self,
@@ -49,7 +49,8 @@ class HybridKVCacheManager(VllmKVCacheManager):
         evictor: Evictor | None,
     ) -> None:
         super().__init__(config, now_ps, connector, evictor)
-        self.config = config
+        self.config, pool = config, self.block_pool
+        assert isinstance(pool, HybridBlockPool)
         self.managers: list[SingleTypeManager] = []
         self._full_place: int | None = None  # how many of the others release their blocks before it
         drafts = config.drafting.num_speculative_tokens
@@ -60,9 +61,9 @@ class HybridKVCacheManager(VllmKVCacheManager):
                 self._full_place = len(self.managers)
                 groups = KVCacheGroups("full", groups.block_size, count=groups.count - 1)
             if groups.count:
-                self.managers.append(_MANAGERS[groups.kind](groups, config, self.block_pool))
+                self.managers.append(_MANAGERS[groups.kind](groups, config, pool))
         self._caches = [(manager, cache) for manager in self.managers for cache in manager.caches]
-        self.block_pool.add_groups([cache for _, cache in self._caches])
+        pool.add_groups([cache for _, cache in self._caches])
         self._alignment = config.block_tokens
         self._hashes_outputs = any(manager.hashes_outputs for manager in self.managers)
         self._states = next((manager for manager in self.managers if isinstance(manager, MambaManager)), None)
@@ -177,13 +178,13 @@ class HybridKVCacheManager(VllmKVCacheManager):
     def memory(self) -> Memory:
         """In the tokens of `kv_tokens`, so a block counts the same in every group."""
         config, size = self.config, self.block_size
-        in_use, cached = (t // size * config.kv_tokens // config.num_gpu_blocks for t in self.block_pool.memory()[:2])
+        in_use, cached = [t // size * config.kv_tokens // config.num_gpu_blocks for t in self.block_pool.memory()[:2]]
         return Memory(in_use, cached, config.usable_tokens - in_use - cached)
 
     def _block_tables(self, request: VllmRequest) -> list[BlockTable]:
         tables = super()._block_tables(request)
         for manager, blocks in zip(self.managers, request.group_blocks, strict=True):
-            fewest, most = (-(-tokens // manager.block_size) for tokens in self._slot_range(request))
+            fewest, most = [-(-tokens // manager.block_size) for tokens in self._slot_range(request)]
             assert fewest <= blocks.stop <= most, "a group has the wrong slots"
             for held in blocks.held:
                 tables.append(BlockTable(request.path, 0, held, sum(stop - first for _, first, stop in held)))

@@ -12,24 +12,25 @@ from kvsim.engines.vllm.scheduler import VllmScheduler
 
 class VllmHybridScheduler(VllmScheduler):
     config: VllmHybridConfig
-    kv_cache_manager: LeapingKVCacheManager
+    _manager: LeapingKVCacheManager
     is_hybrid = True
 
     def _create_manager(self) -> LeapingKVCacheManager:
         if self.config.saves_states:
             self._align_chunk = partial(align_chunk, self.config)
-        return LeapingKVCacheManager(self.config, lambda: self.now_ps, self.connector, self._evictor)
+        self._manager = LeapingKVCacheManager(self.config, lambda: self.now_ps, self.connector, self._evictor)
+        return self._manager
 
     def schedule(self) -> SchedulerOutput[VllmRequest] | None:
-        self.kv_cache_manager.new_step_starts()
+        self._manager.new_step_starts()
         return super().schedule()
 
     def _update_after_schedule(self, num_scheduled_tokens: dict[VllmRequest, int]) -> SchedulerOutput[VllmRequest]:
-        self.kv_cache_manager.note_scheduled(num_scheduled_tokens)
+        self._manager.note_scheduled(num_scheduled_tokens)
         return super()._update_after_schedule(num_scheduled_tokens)
 
     def cached_tokens(self, handle: VllmRequest, start: int, end: int) -> int:
-        return self.kv_cache_manager.num_matched_tokens(handle.path, end, frozen=True)
+        return self._manager.num_matched_tokens(handle.path, end, frozen=True)
 
     def usable_tokens(self, handle: VllmRequest, cached_tokens: int) -> int:
-        return self.kv_cache_manager.num_usable_tokens(handle.path, cached_tokens, frozen=True)
+        return self._manager.num_usable_tokens(handle.path, cached_tokens, frozen=True)

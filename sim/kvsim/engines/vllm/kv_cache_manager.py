@@ -6,7 +6,7 @@ blocks of an output that no other prompt contains are hashed here all at once, w
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import cast
+from typing import ClassVar
 
 from kvsim.cache.block_pool import BlockPool, BlockTable, CacheHit
 from kvsim.cache.forest import Node, Path
@@ -21,7 +21,7 @@ from kvsim.tiers.connector import KVConnector, KVLoad
 
 
 class VllmKVCacheManager(KVCacheManager[VllmRequest]):
-    pool_types: tuple[type[BlockPool], type[PolicyBlockPool]] = BlockPool, PolicyBlockPool
+    pool_types: ClassVar[tuple[type[BlockPool], type[PolicyBlockPool]]] = BlockPool, PolicyBlockPool
 
     def __init__(
         self, config: VllmConfig, now_ps: Callable[[], int], connector: KVConnector | None, evictor: Evictor | None
@@ -34,7 +34,7 @@ class VllmKVCacheManager(KVCacheManager[VllmRequest]):
             if evictor
             else plain_pool(num_blocks, size, listeners, frees_unhashed_to_back=config.rules.frees_unhashed_to_back)
         )
-        self.pool_store = cast(PolicyBlockPool, self.block_pool)
+        self.pool_store = self.block_pool if isinstance(self.block_pool, PolicyBlockPool) else None
         drafting = config.drafting
         self.block_pool.lookahead = self._hash_lookahead = drafting.num_hash_lookahead_tokens
         self._lookahead, self._drops_last_block = drafting.num_lookahead_tokens, drafting.drops_last_block
@@ -147,7 +147,7 @@ class VllmKVCacheManager(KVCacheManager[VllmRequest]):
 
     def note_finish(self, request: VllmRequest) -> None:
         if self._output_users:
-            self._output_users.subtract(node for node in request.path if node.is_reusable_output)
+            self._output_users.subtract([node for node in request.path if node.is_reusable_output])
 
     def num_decode_steps_that_fit(self, requests: list[VllmRequest], wanted: int) -> int:
         # Decoding only uses up free blocks, so a waiting request that does not fit now will not fit later. The

@@ -48,7 +48,7 @@ class Loads:
             yield from waiting.candidates()
 
     def start(self, request: VllmRequest, hit: CacheHit, load: KVLoad, running: Sequence[VllmRequest]) -> bool:
-        prefilling = [*self._requests, *(other for other in running if other.is_prefilling)]
+        prefilling = [*self._requests, *[other for other in running if other.is_prefilling]]
         if not self._manager.can_load(request, hit, load, prefilling):
             return False
         self._manager.start_load(request, hit, load)

@@ -16,7 +16,8 @@ from kvsim.engines.vllm.state_tips import StateTips
 
 
 class MambaManager(CheckpointManager):
-    most_released, looks_ahead = 2, False
+    most_released = 2
+    looks_ahead = False
 
     def __init__(self, groups: KVCacheGroups, config: VllmHybridConfig, pool: HybridBlockPool) -> None:
         super().__init__(groups, config, pool)

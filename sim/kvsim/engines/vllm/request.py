@@ -11,11 +11,6 @@ State = tuple[Node, int]
 
 
 class VllmRequest(EngineRequest):
-    __slots__ = (
-        *("block_table", "has_reusable_output", "is_prefilling", "kv_loaded_ps", "load_pass"),
-        *("num_hashed_tokens", "num_output_placeholders", "rank"),
-        *("checkpoints", "group_blocks", "junction", "num_cacheable_tokens", "num_slots", "release_at"),
-    )
     load_pass: int
     """The scheduler's pass in which its load began."""
     # Set only for a hybrid model.
@@ -49,7 +44,6 @@ class VllmRequest(EngineRequest):
 class GroupBlocks:
     """Blocks `first..stop`, in each group of one kind."""
 
-    __slots__ = ("first", "held", "num_cached", "release_at", "stop")
     release_at: int
 
     def __init__(self, first: int, stop: int, held: list[Held]) -> None:
@@ -61,8 +55,6 @@ class GroupBlocks:
 
 
 class MambaBlocks(GroupBlocks):
-    __slots__ = ("hit", "num_speculative", "resume", "states", "tip")
-
     def __init__(self, first: int, stop: int, held: list[Held]) -> None:
         super().__init__(first, stop, held)
         self.states: list[int] = []

@@ -21,8 +21,7 @@ from kvsim.record import Record
 _by_rank = attrgetter("rank")
 
 
-class VllmScheduler(Scheduler[VllmRequest]):
-    kv_cache_manager: VllmKVCacheManager
+class VllmScheduler(Scheduler[VllmRequest, VllmKVCacheManager]):
     _align_chunk: Callable[[VllmRequest, int, int], int] | None = None
 
     def __init__(self, config: VllmConfig, plugins: Plugins, *, ignore_eos: bool) -> None:
@@ -151,8 +150,8 @@ class VllmScheduler(Scheduler[VllmRequest]):
         for request in self.running.copy():
             if not token_budget:
                 break
-            if request.block_table is None:
-                continue  # it was preempted earlier in this pass
+            if preempted and request in preempted:
+                continue
             if request.num_tokens + request.num_output_placeholders >= request.num_tokens_limit:
                 continue  # the step in flight makes its last token
             num_new_tokens = 1

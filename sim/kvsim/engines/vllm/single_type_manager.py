@@ -7,7 +7,7 @@ Block numbers count from the start of the sequence. Counts of blocks are summed 
 """
 
 import math
-import sys
+from typing import Final
 
 from kvsim.cache.forest import Path
 from kvsim.cache.group_cache import GroupCache, HitParts
@@ -16,13 +16,14 @@ from kvsim.engines.vllm.hybrid_config import VllmHybridConfig
 from kvsim.engines.vllm.kv_cache_groups import KVCacheGroups
 from kvsim.engines.vllm.request import GroupBlocks, VllmRequest
 
-NEVER = sys.maxsize
+NEVER: Final = 2**60
 
 
 class SingleTypeManager:
     """Layers that keep the whole context. Subclasses keep less."""
 
-    release_period, most_released = NEVER, 0
+    release_period = NEVER
+    most_released = 0
     """While a request decodes, each group releases at most that many blocks every so many tokens."""
     looks_ahead = True
     """It has slots for the draft's KV."""
