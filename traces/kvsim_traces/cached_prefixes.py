@@ -13,7 +13,7 @@ A key must have one length, so segments are made only when it is known where eve
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from operator import attrgetter
 
 from msgspec.structs import force_setattr, replace
@@ -23,6 +23,7 @@ from kvsim_traces.errors import InputError
 from kvsim_traces.format_base import Unnamed
 from kvsim_traces.ingest.problems import ReadReport
 from kvsim_traces.limits import MAX_SEGMENTS
+from kvsim_traces.shared import Sums, extended, head
 from kvsim_traces.trace import Prompt, TraceRequest
 
 LARGEST_BLOCK_TOKENS = 128
@@ -139,27 +140,28 @@ def _repeated_tokens(request: TraceRequest, cached: int, source: TraceRequest, i
 
 def _make_segments(stretches: list[_Stretch], new_key: Callable[[], Hashable]) -> None:
     """`stretches` are in arrival order, so each comes after its parent."""
-    segments = 0
+    segments, sums = 0, Sums()
     for stretch in [stretch for stretch in stretches if has_only_length(stretch.request)]:
-        keys, lengths = _inherited(stretch, new_key)
-        own = tuple(end - start for start, end in pairwise(sorted({sum(lengths), *stretch.cuts})))
-        force_setattr(stretch.request, "segment_keys", keys + tuple(new_key() for _ in own))
-        force_setattr(stretch.request, "segment_tokens", lengths + own)
+        keys, lengths = _inherited(stretch, new_key, sums)
+        own = tuple(end - start for start, end in pairwise(sorted({sums.total(lengths), *stretch.cuts})))
+        force_setattr(stretch.request, "segment_keys", extended(keys, [new_key() for _ in own]))
+        force_setattr(stretch.request, "segment_tokens", extended(lengths, own))
         segments += len(keys) + len(own)
         if segments > MAX_SEGMENTS:
             raise InputError(f"The rebuilt prefixes are over {MAX_SEGMENTS:,} segments. Read a part with --limit.")
 
 
-def _inherited(stretch: _Stretch, new_key: Callable[[], Hashable]) -> Prompt:
+def _inherited(stretch: _Stretch, new_key: Callable[[], Hashable], sums: Sums) -> Prompt:
     if stretch.parent is None:
         return (), ()
     source = stretch.parent.request
     if stretch.quotes_output:
         if source.output_segment is None:
             force_setattr(source, "output_segment", new_key())
-        return (*source.segment_keys, source.output_segment), (*source.segment_tokens, source.output_tokens)
-    count = bisect_right(list(accumulate(source.segment_tokens)), stretch.start)
-    return source.segment_keys[:count], source.segment_tokens[:count]
+        keys = extended(source.segment_keys, [source.output_segment])
+        return keys, extended(source.segment_tokens, [source.output_tokens])
+    count = bisect_right(sums.running(source.segment_tokens), stretch.start) - 1
+    return head(source.segment_keys, count), head(source.segment_tokens, count)
 
 
 def _what_was_inferred(counted: int, guessed: int, unexplained: int) -> str:

@@ -15,6 +15,7 @@ from kvsim_traces.ingest.problems import BadRowError, ReadReport, shown
 from kvsim_traces.ingest.rows import RowT
 from kvsim_traces.limits import MAX_TOKENS
 from kvsim_traces.options import ReadOptions
+from kvsim_traces.shared import Sums, extended
 from kvsim_traces.trace import Detail, Prompt, TraceRequest
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class Reader(Generic[RowT]):
         self.frontend = frontend
         self._unique_keys = 0
         self._has_text = False
+        self._sums = Sums()
         self._token_ids: dict[int, int] = {}
         self._partial_blocks: dict[Hashable, int] = {}
         self.replies: list[tuple[TraceRequest, tuple[Hashable, ...]]] = []
@@ -93,7 +95,7 @@ class Reader(Generic[RowT]):
         if self._has_text:
             prompt = self.prompts.gaps.filled(prompt, fields.get("logged"))
         keys, tokens = prompt
-        total = sum(tokens)
+        total = self._sums.total(tokens)
         if not 0 < total <= MAX_TOKENS:
             raise BadRowError(f"the prompt has {total:,} tokens, not 1 to {MAX_TOKENS:,}. Correct or remove the row.")
         limit = fields.get("max_tokens")
@@ -174,5 +176,8 @@ class Reader(Generic[RowT]):
         return len(reply) or 1
 
 
-def joined(*prompts: Prompt) -> Prompt:
-    return sum((keys for keys, _ in prompts), ()), sum((tokens for _, tokens in prompts), ())
+def joined(first: Prompt, *others: Prompt) -> Prompt:
+    keys, tokens = first
+    for more_keys, more_tokens in others:
+        keys, tokens = extended(keys, more_keys), extended(tokens, more_tokens)
+    return keys, tokens

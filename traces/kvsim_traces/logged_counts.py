@@ -5,7 +5,8 @@ from statistics import median
 
 from kvsim_traces.caveats import caveats_in
 from kvsim_traces.ingest.problems import shown
-from kvsim_traces.token_tree import TokenNode, end_nodes
+from kvsim_traces.shared import Sums, head
+from kvsim_traces.token_tree import TokenNode, end_nodes, whole_keys
 from kvsim_traces.trace import Trace, TraceRequest
 
 _EXACT_TOLERANCE = 0.01, 2  # A share of the prompt, or so many tokens if that is more.
@@ -89,10 +90,14 @@ def _cached_tokens(trace: Trace) -> Iterator[str]:
 def _repeated_tokens(requests: list[TraceRequest]) -> Iterator[int]:
     """What each request would hit in one cache that never evicts."""
     seen: set[TokenNode] = set()
-    ends = end_nodes((r.namespace, *r.segment_keys, r.output_segment) for r in requests)
-    for request, end in zip(requests, ends, strict=True):
-        node = end
+    prompts: dict[object, list[TraceRequest]] = {}
+    for request in requests:
+        prompts.setdefault(request.namespace, []).append(request)
+    ends = {namespace: iter(end_nodes(map(whole_keys, some))) for namespace, some in prompts.items()}
+    sums = Sums()
+    for request in requests:
+        node = next(ends[request.namespace])
         while node.parent is not None and node not in seen:
             seen.add(node)
             node = node.parent
-        yield 0 if request.skips_cache_read else sum(request.segment_tokens[: max(node.end - 1, 0)])
+        yield 0 if request.skips_cache_read else sums.total(head(request.segment_tokens, node.end))

@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from kvsim_traces.shared import Mapper
 from kvsim_traces.trace import Detail, Trace, TraceRequest
 
 _FINEST_FIRST: tuple[Detail, ...] = ("tokens", "blocks", "pieces", "lengths")
@@ -58,11 +59,12 @@ def _apart(trace: Trace, source: str, shift_s: float) -> Iterator[TraceRequest]:
     def own(key: Hashable) -> Hashable:
         return new_keys.get(key) or new_keys.setdefault(key, ("mixed", source, key))
 
+    own_keys = Mapper(own)
     for request in trace.requests:
         yield replace(
             request,
             arrival_s=request.arrival_s + shift_s,
-            segment_keys=tuple(map(own, request.segment_keys)),
+            segment_keys=own_keys.map(request.segment_keys),
             output_segment=None if request.output_segment is None else own(request.output_segment),
             private_segments=tuple(map(own, request.private_segments)),
         )

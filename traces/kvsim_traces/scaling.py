@@ -8,8 +8,10 @@ from msgspec.structs import replace
 
 from kvsim_traces.errors import InputError
 from kvsim_traces.limits import MAX_GENERATED, MAX_SEGMENTS
+from kvsim_traces.shared import extended, starts_with
+from kvsim_traces.token_tree import Keys, whole_keys
 from kvsim_traces.trace import Trace, TraceRequest
-from kvsim_traces.users import number_users, sent_by_several, shared_depths, whole_keys
+from kvsim_traces.users import number_users, sent_by_several, shared_depths
 
 # A copy starts near its original, so that busy hours stay busy, and far enough away not to arrive in step with it.
 _SPREAD_S = 60.0
@@ -99,25 +101,28 @@ class _Copier:
         self._shared_pieces = sent_by_several(list(map(whole_keys, requests)), users) if pieces else set()
         self._new_keys: dict[Hashable, Hashable] = {}  # so that each new key is one object
         self._mark = "~"
+        self._last: tuple[str, int, Keys, Keys] = ("", 0, (), ())  # the last copy's suffix, depth, old and new keys
         names = [f"{request.id} {request.session} {request.cache_salt}" for request in requests]
         while any(self._mark in name for name in names):  # as in a trace that was scaled before
             self._mark += "~"
 
     def copy(self, position: int, number: int, arrival_s: float) -> TraceRequest:
         request, depth, suffix = self._requests[position], self._depths[position], f"{self._mark}{number}"
-        old = whole_keys(request)
-        # The first key past the shared prefix is always new, or the copy would hit more than its original could.
-        new = old[:depth] + tuple(
-            key if offset and key in self._shared_pieces else self._new_keys.setdefault((suffix, key), (suffix, key))
-            for offset, key in enumerate(old[depth:])
-        )
+        old, last = request.segment_keys, self._last
+        is_next_turn = last[:2] == (suffix, depth) and len(last[2]) > depth and starts_with(old, last[2])
+        new = last[3] if is_next_turn else old[:depth]
+        new = extended(new, [self._key(old[at], at - depth, suffix) for at in range(len(new), len(old))])
+        self._last = suffix, depth, old, new
+        output = request.output_segment
+        if output is not None and depth <= len(old):
+            output = self._key(output, len(old) - depth, suffix)
         private = request.private_segments
         return replace(
             request,
             id=request.id + suffix,
             arrival_s=arrival_s,
-            segment_keys=new[: len(request.segment_keys)],
-            output_segment=None if request.output_segment is None else new[-1],
+            segment_keys=new,
+            output_segment=output,
             private_segments=private and tuple(key for key, was in zip(new, old, strict=True) if was in private),
             session=None if request.session is None else request.session + suffix,
             cache_salt=request.cache_salt
@@ -125,3 +130,7 @@ class _Copier:
             else f"{request.cache_salt}{suffix}",
             logged=None,
         )
+
+    def _key(self, key: Hashable, offset: int, suffix: str) -> Hashable:
+        """The first key past the shared prefix is always new, or the copy would hit more than its original could."""
+        return key if offset and key in self._shared_pieces else self._new_keys.setdefault((suffix, key), (suffix, key))

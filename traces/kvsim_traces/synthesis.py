@@ -1,7 +1,7 @@
 """What generators are made of: distributions, arrival processes and the base class."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 from random import Random
 from typing import Annotated, Any
@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 from kvsim_traces.errors import InputError
 from kvsim_traces.limits import MAX_GENERATED, MAX_REPEATS, MAX_TOKENS
 from kvsim_traces.options import ReadOptions
+from kvsim_traces.shared import extended
 from kvsim_traces.trace import TraceRequest
 
 Count = Annotated[int, Meta(ge=1, le=MAX_GENERATED)]
@@ -124,9 +125,13 @@ class Generator(Struct, frozen=True, kw_only=True):
                 now_s += (random.gammavariate(1 / variance, variance) if variance > 1e-9 else 1) / self.rate_per_s
 
 
-def request_of(segments: Iterable[Segment], **fields: Any) -> TraceRequest:
-    """A request whose prompt is `segments`, less those of length 0."""
+def request_of(segments: Iterable[Segment], after: TraceRequest | None = None, **fields: Any) -> TraceRequest:
+    """A request whose prompt is that of `after`, if any, and then `segments`, less those of length 0."""
     kept = [segment for segment in segments if segment[1]]
-    tokens = tuple(length for _, length in kept)
-    keys = tuple(key for key, _ in kept)
-    return TraceRequest(id="", segment_keys=keys, segment_tokens=tokens, prompt_tokens=sum(tokens), **fields)
+    tokens: Sequence[int] = tuple([length for _, length in kept])
+    keys: Sequence[Hashable] = tuple([key for key, _ in kept])
+    total = sum(tokens)
+    if after is not None:
+        keys, tokens = extended(after.segment_keys, keys), extended(after.segment_tokens, tokens)
+        total += after.prompt_tokens
+    return TraceRequest(id="", segment_keys=keys, segment_tokens=tokens, prompt_tokens=total, **fields)

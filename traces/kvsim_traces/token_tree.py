@@ -4,13 +4,14 @@ The simulator's `kvsim.cache.forest` cannot serve here: it lies in a higher laye
 and drops the keys and children that rewriting a prompt needs.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from msgspec.structs import force_setattr
 
-from kvsim_traces.trace import TraceRequest
+from kvsim_traces.shared import Head, extended, family
+from kvsim_traces.trace import Prompt, TraceRequest
 
-Keys = tuple[Hashable, ...]
+Keys = Sequence[Hashable]
 
 
 class TokenNode:
@@ -43,10 +44,27 @@ class TokenNode:
 def end_nodes(prompts: Iterable[Keys]) -> list[TokenNode]:
     """The node at which each prompt ends, in the tree of them all."""
     root = TokenNode(None, (), 0, 0)
-    return [_insert(root, prompt) for prompt in prompts]
+    ends: list[TokenNode] = []
+    last_turns: dict[int | None, tuple[Keys, TokenNode]] = {}  # by family. Holding the keys keeps its number taken.
+    for prompt in prompts:
+        last = last_turns.get(family(prompt))
+        ends.append(_insert(last[1] if last and last[1].end <= len(prompt) else root, prompt))
+        if family(prompt) is not None:
+            last_turns[family(prompt)] = prompt, ends[-1]
+    return ends
 
 
-def link_replies(requests: list[TraceRequest], replies: list[tuple[TraceRequest, Keys]]) -> None:
+def whole_keys(request: TraceRequest) -> Keys:
+    """The prompt's keys, and the output's if it has one."""
+    keys = request.segment_keys
+    if request.output_segment is None:
+        return keys
+    if isinstance(keys, Head) and keys.items[keys.length : keys.length + 1] == [request.output_segment]:
+        return Head(keys.items, keys.length + 1)
+    return (*keys, request.output_segment)
+
+
+def link_replies(requests: list[TraceRequest], replies: Sequence[tuple[TraceRequest, Keys]]) -> None:
     """Where a prompt repeats an earlier prompt and its output, make that output one segment, and name it.
 
     If two prompts diverge inside an output, it stays as tokens: one segment would hide the part that they share.
@@ -60,15 +78,36 @@ def link_replies(requests: list[TraceRequest], replies: list[tuple[TraceRequest,
             key, tokens = quoted.setdefault(node, (("reply", len(quoted), None), length))
             if tokens == length:
                 force_setattr(request, "output_segment", key)
-    for request in requests:
-        quoting = [node for node in ends[id(request)].path_from_root() if node in quoted]
-        if quoting:
-            keys, lengths = list(request.segment_keys), list(request.segment_tokens)
-            for node in reversed(quoting):
-                key, tokens = quoted[node]
-                keys[node.start : node.start + tokens], lengths[node.start : node.start + tokens] = [key], [tokens]
-            force_setattr(request, "segment_keys", tuple(keys))
-            force_setattr(request, "segment_tokens", tuple(lengths))
+    last_turns: dict[str | None, tuple[TokenNode, Prompt]] = {}  # by session: where it ended, and its new prompt
+    for request in requests if quoted else ():
+        end, last = ends[id(request)], last_turns.get(request.session)
+        keys, lengths = _with_replies(request, end, quoted, last)
+        last_turns[request.session] = end, (keys, lengths)
+        force_setattr(request, "segment_keys", keys)
+        force_setattr(request, "segment_tokens", lengths)
+
+
+def _with_replies(
+    request: TraceRequest,
+    node: TokenNode,
+    quoted: dict[TokenNode, tuple[Hashable, int]],
+    last: tuple[TokenNode, Prompt] | None,
+) -> Prompt:
+    """The prompt that ends at `node`, with each reply as one segment. It goes on from `last`, if it continues that."""
+    quoting = []
+    while node.parent is not None and not (last and node is last[0]):
+        if node in quoted:
+            quoting.append(node)
+        node = node.parent
+    start = node.end
+    if not (quoting or start):
+        return request.segment_keys, request.segment_tokens
+    keys, lengths = list(request.segment_keys[start:]), list(request.segment_tokens[start:])
+    for reply in quoting:
+        (key, tokens), at = quoted[reply], reply.start - start
+        keys[at : at + tokens], lengths[at : at + tokens] = [key], [tokens]
+    earlier = last[1] if last and start else ((), ())
+    return extended(earlier[0], keys), extended(earlier[1], lengths)
 
 
 def _insert(node: TokenNode, prompt: Keys) -> TokenNode:

@@ -1,12 +1,12 @@
 """Requests as every reader and generator delivers them."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, Literal
 
 import msgspec
 
 Detail = Literal["pieces", "blocks", "tokens", "lengths"]
-Prompt = tuple[tuple[Hashable, ...], tuple[int, ...]]
+Prompt = tuple[Sequence[Hashable], Sequence[int]]
 """The keys of a prompt's segments, and their lengths in tokens."""
 
 
@@ -30,12 +30,13 @@ class TraceRequest(msgspec.Struct, frozen=True, kw_only=True, gc=False):
 
     A segment's key stands for its content: within a trace, equal keys are equal tokens and have one length (at least
     1), and different keys differ from their first token. A token id is a segment of length 1. Keys and lengths are
-    parallel tuples so that prefixes compare at C speed.
+    parallel tuples so that prefixes compare at C speed. In a long session they are heads of two lists that its turns
+    share (see `shared`), which read as tuples do.
     """
 
     id: str
-    segment_keys: tuple[Hashable, ...]
-    segment_tokens: tuple[int, ...]
+    segment_keys: Sequence[Hashable]
+    segment_tokens: Sequence[int]
     prompt_tokens: int
     output_tokens: int
     arrival_s: float = 0.0

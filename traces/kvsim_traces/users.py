@@ -5,7 +5,8 @@ from collections.abc import Hashable, Sequence
 
 from kvsim_traces.cached_prefixes import LARGEST_BLOCK_TOKENS
 from kvsim_traces.caveats import caveats_in
-from kvsim_traces.token_tree import Keys, TokenNode, end_nodes
+from kvsim_traces.shared import family, head
+from kvsim_traces.token_tree import Keys, TokenNode, end_nodes, whole_keys
 from kvsim_traces.trace import Trace, TraceRequest
 
 SEVERAL = -1
@@ -28,17 +29,19 @@ def number_users(trace: Trace) -> list[int]:
     loose_tokens = _loose_tokens(trace)
     stems = [_stem(request, loose_tokens) for request in requests]
     for request, end in zip(requests, _ends(requests, stems), strict=True):
-        path, user = end.path_from_root(), count
+        user = count
         if request.session is not None:
             user = sessions.setdefault(request.session, count)
         else:
-            known = next((node for node in reversed(path) if node in owners), end)
+            known = end
+            while known not in owners and known.parent is not None:
+                known = known.parent
+            known = known if known in owners else end
             extends = last_prompt_tokens.pop(known, request.prompt_tokens) < request.prompt_tokens
             if extends and owners.get(known, SEVERAL) != SEVERAL:
                 user = owners[known]
             last_prompt_tokens[end] = request.prompt_tokens
-        for node in path:
-            owners[node] = user if owners.get(node, user) == user else SEVERAL
+        _claim(owners, end, user)
         users.append(user)
         count += user == count
     return users
@@ -49,22 +52,34 @@ def shared_depths(requests: Sequence[TraceRequest], users: Sequence[int]) -> lis
     ends = _ends(requests, [whole_keys(request) for request in requests])
     owners: dict[TokenNode, int] = {}
     for end, user in zip(ends, users, strict=True):
-        for node in end.path_from_root():
-            owners[node] = user if owners.get(node, user) == user else SEVERAL
-    return [max((node.end for node in end.path_from_root() if owners[node] == SEVERAL), default=0) for end in ends]
+        _claim(owners, end, user)
+    depths: dict[TokenNode, int] = {}
+    for end in ends:
+        node, own = end, []
+        while node not in depths and owners.get(node, SEVERAL) != SEVERAL:
+            own.append(node)
+            node = node.parent or node
+        depths.update(dict.fromkeys([end, *own], depths.get(node, node.end)))
+    return [depths[end] for end in ends]
+
+
+def _claim(owners: dict[TokenNode, int], node: TokenNode, user: int) -> None:
+    """That user has sent the path to `node`."""
+    while node.parent is not None and owners.get(node) not in (user, SEVERAL):
+        owners[node] = SEVERAL if node in owners else user
+        node = node.parent
 
 
 def sent_by_several(values: Sequence[Keys], users: Sequence[int]) -> set[Hashable]:
     """The values, given for each request, that occur under more than one user."""
     first: dict[Hashable, int] = {}
-    return {
-        value for own, user in zip(values, users, strict=True) for value in own if first.setdefault(value, user) != user
-    }
-
-
-def whole_keys(request: TraceRequest) -> Keys:
-    """The prompt's keys, and the output's if it has one."""
-    return request.segment_keys if request.output_segment is None else (*request.segment_keys, request.output_segment)
+    several: set[Hashable] = set()
+    lengths: dict[tuple[int | None, int], int] = {}  # how much of each shared list has been seen under each user
+    for own, user in zip(values, users, strict=True):
+        start = 0 if family(own) is None else lengths.get((family(own), user), 0)
+        lengths[family(own), user] = max(start, len(own))
+        several.update([value for value in own[start:] if first.setdefault(value, user) != user])
+    return several
 
 
 def _stem(request: TraceRequest, loose_tokens: int) -> Keys:
@@ -73,7 +88,7 @@ def _stem(request: TraceRequest, loose_tokens: int) -> Keys:
     while kept > 1 and request.segment_tokens[kept - 1] <= loose_tokens:
         kept -= 1
         loose_tokens -= request.segment_tokens[kept]
-    return request.segment_keys[:kept]
+    return head(request.segment_keys, kept)
 
 
 def _loose_tokens(trace: Trace) -> int:

@@ -1,12 +1,15 @@
 """vLLM's block pool, for one group of full-attention layers."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from kvsim.cache.block_runs import BlockRun, NodeCopy, oldest_copy
-from kvsim.cache.forest import Node, Path
+from kvsim.cache.forest import Line, Node, Path, stretches_to
 from kvsim.cache.memory import EvictionListener, Memory
 from kvsim.policies._live_prefix import Release
+
+_SHORT_PATH = 8  # it is quicker to take such a one node by node
 
 
 class CacheHit:
@@ -22,8 +25,10 @@ class CacheHit:
 class BlockTable:
     """One request's blocks: `num_cached_blocks` hashed ones, which are in `cached`, and then an unhashed tail."""
 
-    def __init__(self, path: Path, admitted_s: float, cached: list[tuple[NodeCopy, int, int]], num_blocks: int) -> None:
-        self.path = path
+    def __init__(
+        self, path: Sequence[Node], admitted_s: float, cached: list[tuple[NodeCopy, int, int]], num_blocks: int
+    ) -> None:
+        self.path = path  # or only the last node of each stretch, if the pool joins lines
         self.admitted_s = admitted_s
         self.cached = cached
         self.num_blocks = self.num_cached_blocks = num_blocks
@@ -35,6 +40,8 @@ class BlockPool:
 
     lookahead = 0
     """A block's key covers that many tokens behind it, so the block belongs to the node of the last of those."""
+    joins_lines = False
+    """Whether runs span the nodes of a line. They then lose their `hits` and `created_s`, which only policies read."""
 
     def __init__(
         self, num_blocks: int, block_size: int, listeners: list[EvictionListener], *, frees_unhashed_to_back: bool
@@ -46,7 +53,7 @@ class BlockPool:
         self._listeners = listeners
         self._frees_unhashed_to_back = frees_unhashed_to_back
         self._num_empty_in_queue = 0
-        self._copies: dict[Node, list[NodeCopy]] = {}  # oldest first
+        self._copies: dict[Node, list[NodeCopy]] = {}  # oldest first; those of a line are under its head
         self._unhashed = NodeCopy(Node(None, 0, 0), 0.0)  # owns the queue's runs of empty blocks
         self._queue = BlockRun(self._unhashed, 0, 0, 0)  # a ring: `next_free` is the front, `prev_free` the back
         self._queue.prev_free = self._queue.next_free = self._queue
@@ -59,9 +66,10 @@ class BlockPool:
     def find_longest_cache_hit(self, path: Path, max_blocks: int) -> CacheHit:
         """It changes nothing, not even recency."""
         size, parts, block, num_free_blocks = self.block_size, [], 0, 0
-        for node in path:
+        for node in self._stretches(path):
             stop = min((node.end - self.lookahead) // size, max_blocks)
-            while block < stop and (found := oldest_copy(self._copies.get(node, ()), block, stop)):
+            copies = self._copies.get(node.line.head if node.line and self.joins_lines else node, ())
+            while block < stop and (found := oldest_copy(copies, block, stop)):
                 run, end = found
                 parts.append((run, block, end))
                 if not run.ref_cnt:
@@ -83,11 +91,11 @@ class BlockPool:
         size = self.block_size
         cached, wanted, lookahead = start // size, end // size, self.lookahead
         earlier = self._frozen if frozen else None
-        for node in path:
+        for node in path if start or earlier else self._stretches(path):
             if cached >= wanted:
                 break
             if (node.end - lookahead) // size > cached:
-                cached = earlier[node] if earlier and node in earlier else self._first_missing(node)
+                cached = earlier[node] if earlier and node in earlier else self._first_missing(node, cached)
                 if cached < (node.end - lookahead) // size:
                     break
         return min(cached, wanted) * size
@@ -105,7 +113,7 @@ class BlockPool:
             run.hits += 1
         self.num_free_blocks -= hit.num_free_blocks
         cached = [(run.copy, first, stop) for run, first, stop in hit.parts]
-        return BlockTable(path, now_s, cached, hit.num_tokens // self.block_size)
+        return BlockTable(self._stretches(path), now_s, cached, hit.num_tokens // self.block_size)
 
     def get_new_blocks(self, table: BlockTable, num_blocks: int) -> None:
         """Add that many to the table. They must be free."""
@@ -134,12 +142,20 @@ class BlockPool:
         self.free_unhashed(table.num_blocks - table.num_cached_blocks)
         freed = 0
         for copy, first, stop in reversed(table.cached):
-            for run in reversed(copy.runs):
-                if first <= run.first < stop:
-                    run.ref_cnt -= 1
-                    if not run.ref_cnt:
-                        run.link_after(queue.prev_free)
-                        freed += run.stop - run.first
+            runs = copy.runs
+            place = copy.num_runs_within(stop) if runs[-1].stop > stop else len(runs)
+            while place and (run := runs[place - 1]).first >= first:
+                place -= 1
+                run.ref_cnt -= 1
+                if run.ref_cnt:
+                    continue
+                freed += run.stop - run.first
+                back = queue.prev_free
+                if back.copy is copy and back.first == run.stop and copy.line is not None:
+                    back.first = run.first
+                    del runs[place]
+                else:
+                    run.link_after(back)
         self.num_free_blocks += freed
 
     def free_unhashed(self, num_blocks: int) -> None:
@@ -182,14 +198,16 @@ class BlockPool:
         if copy is self._unhashed:
             self._num_empty_in_queue -= evicted
         elif self._frozen is not None:
-            self._remember(self._frozen, copy.node)
+            self._remember(self._frozen, copy.node, copy.line, run.stop - evicted, run.stop)
         run.stop -= evicted
         if run.stop == run.first:
             run.unlink()
             if copy is not self._unhashed:
                 self._discard(run)
-        for listener in self._listeners if copy is not self._unhashed else ():
-            listener(copy.node, run.stop * self.block_size, (run.stop + evicted) * self.block_size)
+        if self._listeners and copy is not self._unhashed:
+            for listener in self._listeners:
+                for node, first, stop in self._owners(copy.node, copy.line, run.stop, run.stop + evicted):
+                    listener(node, first * self.block_size, stop * self.block_size)
         return evicted
 
     def _discard(self, run: BlockRun) -> None:
@@ -202,9 +220,13 @@ class BlockPool:
                 del self._copies[copy.node]
 
     def _cache_run(self, table: BlockTable, node: Node, stop: int) -> None:
-        if self._frozen is not None:
-            self._remember(self._frozen, node)
         first, table.num_cached_blocks = table.num_cached_blocks, stop
+        line = node.line if self.joins_lines else None
+        if self._frozen is not None:
+            self._remember(self._frozen, node, line, first, stop)
+        if line is not None:
+            self._cache_on_line(table, line, first, stop)
+            return
         copies = self._copies.setdefault(node, [])
         if copies and table.cached and table.cached[-1][0] is copies[-1]:
             newest = copies[-1]
@@ -217,17 +239,60 @@ class BlockPool:
         copies.append(copy)
         table.cached.append((copy, first, stop))
 
-    def _first_missing(self, node: Node) -> int:
-        """The first of the node's blocks that is not cached."""
+    def _cache_on_line(self, table: BlockTable, line: Line, first: int, stop: int) -> None:
+        """Age matters only among the copies of one block. What no copy has joins the oldest; the rest, the newest."""
+        copies = self._copies.get(line.head)
+        if copies is None:
+            copies, known = self._copies.setdefault(line.head, [NodeCopy(line.head, 0.0, line)]), first
+        else:
+            known = min(max(copies[0].runs[-1].stop, copies[-1].duplicates_stop, first), stop)
+        if known > first:
+            duplicates_stop = max(copies[-1].duplicates_stop, known)
+            if copies[-1].runs[-1].stop > first:
+                copies.append(NodeCopy(line.head, 0.0, line))
+            copies[-1].duplicates_stop = duplicates_stop
+            _append(table, copies[-1], first, known)
+        if stop > known:
+            _append(table, copies[0], known, stop)
+
+    def _stretches(self, path: Path) -> Sequence[Node]:
+        return stretches_to(path[-1]) if self.joins_lines and len(path) > _SHORT_PATH else path
+
+    def _owners(self, node: Node, line: Line | None, first: int, stop: int) -> list[tuple[Node, int, int]]:
+        """Those blocks of a node or of a line, by the node that they belong to, deepest first."""
+        if line is None:
+            return [(node, first, stop)]
+        owners, size, lookahead = [], self.block_size, self.lookahead
+        while stop > first:
+            node = line.path[bisect_left(line.ends, stop * size + lookahead)]
+            start = max((node.start - lookahead) // size, first)
+            owners.append((node, start, stop))
+            stop = start
+        return owners
+
+    def _first_missing(self, node: Node, at_most: int) -> int:
+        """The first block up to the node's end that is not cached, from its start or, if that is sooner, `at_most`."""
         size, lookahead = self.block_size, self.lookahead
-        block, stop = max(node.start - lookahead, 0) // size, (node.end - lookahead) // size
-        while block < stop and (found := oldest_copy(self._copies.get(node, ()), block, stop)):
+        block, stop = min(max(node.start - lookahead, 0) // size, at_most), (node.end - lookahead) // size
+        copies = self._copies.get(node.line.head if node.line and self.joins_lines else node, ())
+        while block < stop and (found := oldest_copy(copies, block, stop)):
             block = found[1]
         return block
 
-    def _remember(self, frozen: dict[Node, int], node: Node) -> None:
-        if node not in frozen:
-            frozen[node] = self._first_missing(node)
+    def _remember(self, frozen: dict[Node, int], node: Node, line: Line | None, first: int, stop: int) -> None:
+        for owner, start, _ in self._owners(node, line, first, stop):
+            if owner not in frozen:
+                frozen[owner] = self._first_missing(owner, start)
 
     def _split(self, run: BlockRun, block: int) -> BlockRun:
         return run.split(block)
+
+
+def _append(table: BlockTable, copy: NodeCopy, first: int, stop: int) -> None:
+    """Give a table new blocks at the end of a line's copy."""
+    continues = bool(table.cached) and table.cached[-1][0] is copy and table.cached[-1][2] == first
+    if continues and copy.runs[-1].ref_cnt == 1:
+        copy.runs[-1].stop = stop
+    else:
+        copy.runs.append(BlockRun(copy, first, stop, 1))
+    table.cached.append((copy, table.cached.pop()[1] if continues else first, stop))

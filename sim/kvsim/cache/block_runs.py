@@ -7,18 +7,33 @@
 Runs whose `ref_cnt` is 0 are linked into the free queue, least recently used first.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from operator import attrgetter
 
-from kvsim.cache.forest import Node
+from kvsim.cache.forest import Line, Node
+
+_STOP = attrgetter("stop")
+_FEW_RUNS = 8
 
 
 class NodeCopy:
-    """Blocks of one forest node that one request computed. vLLM never merges duplicates, so a node may have several."""
+    """Blocks of one forest node that one request computed. vLLM never merges duplicates, so a node may have several.
 
-    def __init__(self, node: Node, created_s: float) -> None:
+    A copy can also be of a whole `line`, whose head is then its `node`. It holds blocks of any number of requests.
+    """
+
+    def __init__(self, node: Node, created_s: float, line: Line | None = None) -> None:
         self.node = node
+        self.line = line
         self.created_s = created_s
         self.runs: list[BlockRun] = []
+        self.duplicates_stop = 0
+        """On a line: no copy from the second up to this one has a block from here on."""
+
+    def num_runs_within(self, stop: int) -> int:
+        """How many of its runs end by that block."""
+        return bisect_right(self.runs, stop, key=_STOP)
 
 
 class BlockRun:
@@ -64,7 +79,11 @@ class BlockRun:
 def oldest_copy(copies: Sequence[NodeCopy], block: int, stop: int) -> tuple[BlockRun, int] | None:
     """The run with the oldest copy of that block, and up to which block, at most `stop`, it stays the oldest."""
     for copy in copies:
-        for run in copy.runs:
+        runs = copy.runs
+        if len(runs) > _FEW_RUNS:
+            place = copy.num_runs_within(block)
+            runs = runs[place : place + 1]
+        for run in runs:
             if run.stop > block:
                 if run.first <= block:
                     return run, min(stop, run.stop)

@@ -1,24 +1,46 @@
 """All of a trace's prompts as paths in one compressed trie, so that nothing later has to look at tokens."""
 
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 
 from kvsim.policies._tokens import Tokens, first_difference
+from kvsim_traces.shared import starts_with
 from kvsim_traces.trace import TraceRequest
+
+_FEWEST_ON_A_LINE = 8
+_LONG_PATH = 10  # nodes, on average. Lines gain nothing on shorter paths.
+_SAMPLED_PATHS = 1000
 
 
 class Node:
     """Tokens `start..end` of every sequence that passes through. A block belongs to the node of its last token."""
 
-    __slots__ = ("end", "is_reusable_output", "parent", "start")
+    __slots__ = ("end", "index", "is_reusable_output", "line", "parent", "start")
 
     def __init__(self, parent: "Node | None", start: int, end: int) -> None:
         self.parent = parent
         self.start = start
         self.end = end
         self.is_reusable_output = False  # an output that the trace names, so that other prompts can contain it
+        self.line: Line | None = None
+        self.index = -1  # its place in a path, if it is on a line
 
 
 Path = tuple[Node, ...]
+
+
+class Line:
+    """Many nodes, each the child of the one before, such as the turns of a session. A walk takes them in one step.
+
+    A path that touches a line holds it from its `head` up to some node. So one number says how much of it that is.
+    """
+
+    __slots__ = ("ends", "head", "path")
+
+    def __init__(self, path: Path, head: Node) -> None:
+        self.path = path  # from the root to its last node
+        self.head = head
+        self.ends = [node.end for node in path]
 
 
 class Forest:
@@ -28,33 +50,79 @@ class Forest:
         builder = _Builder()
         self._requests = requests
         self._tips = [builder.add_prompt(request) for request in requests]
-        self._outputs = {
+        self.reusable_outputs = {
             position: builder.add_output(request, self._tips[position])
             for position, request in enumerate(requests)
             if request.output_segment is not None and request.output_tokens > 0
         }
+        del builder
+        self.has_lines = _are_long(self._tips[:: len(requests) // _SAMPLED_PATHS + 1])
+        if self.has_lines:
+            _draw_lines([*self.reusable_outputs.values(), *self._tips])
 
     def prompt_end(self, position: int) -> Node:
         return self._tips[position]
 
+    def output(self, position: int) -> Node:
+        """That request's output. Unless it is reusable, the node is a new one each time."""
+        tip, output = self._tips[position], self.reusable_outputs.get(position)
+        return output or Node(tip, tip.end, tip.end + self._requests[position].output_tokens)
+
     def path(self, position: int) -> Path:
         """The nodes of that request's prompt, then one for its output."""
-        tip = self._tips[position]
-        return path_to(
-            self._outputs.get(position) or Node(tip, tip.end, tip.end + self._requests[position].output_tokens)
-        )
+        return path_to(self.output(position))
 
 
 def path_to(node: Node) -> Path:
     nodes = []
-    while node.parent is not None:
+    while node.parent is not None and node.line is None:
         nodes.append(node)
         node = node.parent
-    return tuple(reversed(nodes))
+    nodes.reverse()
+    return tuple(nodes) if node.line is None else node.line.path[: node.index + 1] + tuple(nodes)
+
+
+def stretches_to(node: Node) -> list[Node]:
+    """The path to `node` in stretches, each a part of one line or a node that is on none: the last node of each."""
+    nodes = []
+    while (above := head_of(node).parent) is not None:
+        nodes.append(node)
+        node = above
+    nodes.reverse()
+    return nodes
+
+
+def head_of(node: Node) -> Node:
+    """The first node of the stretch that ends with `node`."""
+    return node if node.line is None else node.line.head
 
 
 def as_tokens(path: Path) -> Tokens:
-    return Tokens(path, [node.end for node in path])
+    line = path[-1].line if path else None
+    return Tokens(path, [node.end for node in path] if line is None else line.ends[: len(path)])
+
+
+def _are_long(tips: list[Node]) -> bool:
+    spare = _LONG_PATH * len(tips)
+    for tip in tips:
+        spare -= len(path_to(tip))
+        if spare < 0:
+            return True
+    return False
+
+
+def _draw_lines(ends: list[Node]) -> None:
+    """The longest sequences choose first, so that a path crosses few lines."""
+    ends.sort(key=attrgetter("end"), reverse=True)
+    for end in ends:
+        node, count = end, 0
+        while node.index < 0 and node.parent is not None:
+            node.index, node, count = 0, node.parent, count + 1
+        if count >= _FEWEST_ON_A_LINE:
+            path = path_to(end)
+            line = Line(path, path[-count])
+            for index in range(len(path) - count, len(path)):
+                path[index].line, path[index].index = line, index
 
 
 class _Edge:
@@ -62,7 +130,7 @@ class _Edge:
 
     __slots__ = ("children", "keys", "node", "stop")
 
-    def __init__(self, node: Node, keys: tuple[Hashable, ...], stop: int) -> None:
+    def __init__(self, node: Node, keys: Sequence[Hashable], stop: int) -> None:
         self.node = node
         self.keys = keys
         self.stop = stop
@@ -73,39 +141,59 @@ class _Builder:
     def __init__(self) -> None:
         self._roots: dict[tuple[str | None, str | None], _Edge] = {}
         self._producing: dict[Node, _Edge] = {}
+        self._last_turns: dict[str, tuple[TraceRequest, _Edge]] = {}  # by session
 
     def add_prompt(self, request: TraceRequest) -> Node:
-        root = self._roots.get(request.namespace)
-        if root is None:
-            root = self._roots[request.namespace] = _Edge(Node(None, 0, 0), (), 0)
-        edge = _descend(root, request.segment_keys, request.segment_tokens)
+        keys, namespace, session = request.segment_keys, request.namespace, request.session
+        last = None if session is None else self._last_turns.get(session)
+        if last is not None and last[0].namespace == namespace and starts_with(keys, last[0].segment_keys):
+            edge = last[1]
+        elif namespace in self._roots:
+            edge = self._roots[namespace]
+        else:
+            edge = self._roots[namespace] = _Edge(Node(None, 0, 0), (), 0)
+        edge = _descend(edge, keys, request.segment_tokens)
+        if session is not None:
+            self._last_turns[session] = request, edge
         if request.output_segment is not None:
             self._producing[edge.node] = edge
         return edge.node
 
     def add_output(self, request: TraceRequest, tip: Node) -> Node:
-        keys = (*request.segment_keys, request.output_segment)
-        node = _descend(self._producing[tip], keys, (*request.segment_tokens, request.output_tokens)).node
-        node.is_reusable_output = True
-        return node
+        edge, key = self._producing[tip], request.output_segment
+        if edge.children is None:
+            edge.children = {}
+        child = edge.children.get(key)
+        if child is None:
+            child = edge.children[key] = _Edge(Node(tip, tip.end, tip.end + request.output_tokens), (), edge.stop + 1)
+        elif child.stop > edge.stop + 1:
+            child = edge.children[key] = _split(child, edge.stop + 1, request.output_tokens)
+        child.node.is_reusable_output = True
+        return child.node
 
 
-def _descend(edge: _Edge, keys: tuple[Hashable, ...], tokens: tuple[int, ...]) -> _Edge:
+def _descend(edge: _Edge, keys: Sequence[Hashable], tokens: Sequence[int]) -> _Edge:
     """Follow `keys` from the end of `edge`, splitting and adding as needed, to an edge that ends with them."""
-    while edge.stop < len(keys):
+    stop = len(keys)
+    while edge.stop < stop:
         first, above = edge.stop, edge.node
         if edge.children is None:
             edge.children = {}
         child = edge.children.get(keys[first])
         if child is None:
             node = Node(above, above.end, above.end + sum(tokens[first:]))
-            child = edge.children[keys[first]] = _Edge(node, keys, len(keys))
+            child = edge.children[keys[first]] = _Edge(node, keys, stop)
         elif child.stop > first + 1 and keys[first : child.stop] != child.keys[first : child.stop]:
             shared = first_difference(keys, child.keys, first, child.stop)
-            middle = Node(above, above.end, above.end + sum(tokens[first:shared]))
-            upper = edge.children[keys[first]] = _Edge(middle, keys, shared)
-            upper.children = {child.keys[shared]: child}
-            child.node.parent, child.node.start = middle, middle.end
-            child = upper
+            child = edge.children[keys[first]] = _split(child, shared, sum(tokens[first:shared]))
         edge = child
     return edge
+
+
+def _split(lower: _Edge, stop: int, tokens: int) -> _Edge:
+    """Returns the upper part, which has that many tokens and ends after `stop` segments."""
+    node = lower.node
+    upper = _Edge(Node(node.parent, node.start, node.start + tokens), lower.keys, stop)
+    upper.children = {lower.keys[stop]: lower}
+    node.parent, node.start = upper.node, upper.node.end
+    return upper

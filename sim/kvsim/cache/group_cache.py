@@ -16,7 +16,7 @@ _Spans = list[tuple[int, int]]
 
 class GroupCopy(NodeCopy):
     def __init__(self, node: Node, cache: "GroupCache") -> None:
-        self.node = node
+        self.node, self.line = node, None
         self.cache = cache
         self.runs = []
 

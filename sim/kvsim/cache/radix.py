@@ -12,18 +12,18 @@ from kvsim.policies._live_prefix import Release
 
 
 class RadixNode:
-    """Tokens `start..end` of `path`. Its parent knows it by the forest node that owns its first page."""
+    """Tokens `start..end` of the path to `tip`. Its parent knows it by the forest node that owns its first page."""
 
     __slots__ = (
         *("children", "created_s", "end", "hit_count", "in_heap", "key", "last"),
-        *("last_access_time", "lock_ref", "parent", "path", "priority", "release", "start"),
+        *("last_access_time", "lock_ref", "parent", "priority", "release", "start", "tip"),
     )
 
-    def __init__(self, parent: "RadixNode | None", key: Node, path: Path, last: int, end: int) -> None:
+    def __init__(self, parent: "RadixNode | None", key: Node, tip: Node, last: int, end: int) -> None:
         self.parent = parent
         self.key = key
-        self.path = path
-        self.last = last  # the index in `path` of the node that holds its last token
+        self.tip = tip  # the forest node that holds its last token
+        self.last = last  # that node's index in a path
         self.start: int = parent.end if parent else 0
         self.end: int = end
         self.children: dict[Node, RadixNode] = {}
@@ -63,7 +63,7 @@ class RadixCache:
         self.page_size = page_size
         self.free_size = size
         self.evictable_size = 0
-        self.root = RadixNode(None, Node(None, 0, 0), (), 0, 0)
+        self.root = RadixNode(None, Node(None, 0, 0), Node(None, 0, 0), 0, 0)
         self.second_pool: NodeParts | None = None
         self._listeners = listeners
         self._time = count(1)
@@ -107,30 +107,39 @@ class RadixCache:
     ) -> RadixNode:
         """Hand a request's first `num_tokens` to the tree, free its duplicates, and move its lock down from `locked`.
 
-        Nodes that end within `num_counted_tokens` have this request in their hit count already.
+        `num_counted_tokens` is 0, or the end of `locked` if the nodes up to there count this request as a hit already.
         """
-        num_tokens, shift = self.key_length(num_tokens), self.shift
+        num_tokens = self.key_length(num_tokens)
         node, matched = self.walk(path, num_tokens, locked)
         if matched < node.end:
             node = self.split_node(node, matched)
         self.free_size += node.end - locked.end
-        above, now = node, next(self._time)
-        while above.parent is not None:
-            above.last_access_time = now
-            if above.end > num_counted_tokens:
-                above.hit_count += 1
-            if above.priority < priority:
-                above.priority = priority
-            above = above.parent
+        now = next(self._time)
+        self._count_use(node, locked if num_counted_tokens else self.root, priority, now)
         if node is not locked:
             self.inc_lock_ref(node, locked)
         if node.end < num_tokens:
-            parent, first = node, _index_of(path, node.end + self.page_size + shift, node.last)
-            node = parent.children[path[first]] = RadixNode(
-                parent, path[first], path, _index_of(path, num_tokens + shift, first), num_tokens
-            )
-            node.last_access_time, node.priority, node.created_s, node.lock_ref = now, priority, created_s, 1
+            node = self._add_leaf(node, path, num_tokens)
+            node.last_access_time, node.priority, node.created_s = now, priority, created_s
         return node
+
+    def _count_use(self, node: RadixNode, counted: RadixNode, priority: int, now: int) -> None:
+        """For the path to `node`. It is a hit only for the part below `counted`."""
+        while node.parent is not None:
+            node.last_access_time = now
+            if node.end > counted.end:
+                node.hit_count += 1
+            if node.priority < priority:
+                node.priority = priority
+            node = node.parent
+
+    def _add_leaf(self, parent: RadixNode, path: Path, num_tokens: int) -> RadixNode:
+        """A lock on `parent` reaches down to it."""
+        first = _index_of(path, parent.end + self.page_size + self.shift, parent.last)
+        last = _index_of(path, num_tokens + self.shift, first)
+        leaf = parent.children[path[first]] = RadixNode(parent, path[first], path[last], last, num_tokens)
+        leaf.lock_ref = 1
+        return leaf
 
     def split_at_prompt_end(self, node: RadixNode, num_tokens: int, priority: int) -> None:
         """Part the prompt from the output on a path that was just inserted, and raise the prompt's priority."""
@@ -139,12 +148,7 @@ class RadixCache:
             node = node.parent
         if node.end > num_tokens:
             node = self.split_node(node, num_tokens)
-        now = next(self._time)
-        while node.parent is not None:
-            node.last_access_time = now
-            if node.priority < priority:
-                node.priority = priority
-            node = node.parent
+        self._count_use(node, node, priority, next(self._time))
 
     def inc_lock_ref(self, node: RadixNode, below: RadixNode | None = None) -> None:
         """Lock the path from `node` up to the root, or up to an ancestor that the caller has locked already."""
@@ -191,12 +195,16 @@ class RadixCache:
             while node.parent is not None:
                 lock_refs[node] += 1
                 node = node.parent
-        assert all(node.lock_ref == lock_refs[node] for node in nodes), "a lock count is wrong"
+        expected = self._expected_lock_refs(locked, lock_refs)
+        assert all(node.lock_ref == expected[node] for node in nodes), "a lock count is wrong"
         assert all(node.parent and node.parent.end == node.start < node.end for node in nodes), "a path has a gap"
         in_use = private_size + sum(node.end - node.start for node in lock_refs)
-        cached = sum(node.end - node.start for node in nodes if not node.lock_ref)
+        cached = sum(node.end - node.start for node in nodes if node not in lock_refs)
         assert in_use + cached <= self.size, "the pool is overdrawn"
         assert self.memory() == (in_use, cached, self.size - in_use - cached), "the tokens do not add up"
+
+    def _expected_lock_refs(self, locked: Sequence[RadixNode], on_paths: Counter[RadixNode]) -> Counter[RadixNode]:
+        return on_paths
 
     def _nodes(self) -> list[RadixNode]:
         """All but the root."""
@@ -206,12 +214,12 @@ class RadixCache:
         return nodes
 
     def _report(self, node: RadixNode, listener: EvictionListener) -> None:
-        for owner in reversed(node.path[: node.last + 1]):
-            start, end = max(self.key_length(owner.start), node.start), min(self.key_length(owner.end), node.end)
+        owner, end = node.tip, node.end
+        while end > node.start and owner.parent is not None:
+            start = max(self.key_length(owner.start), node.start)
             if start < end:
                 listener(owner, start, end)
-            if start == node.start:
-                break
+            owner, end = owner.parent, start
 
     def _next_victim(self) -> RadixNode:
         heap = self._heap
@@ -239,22 +247,27 @@ class RadixCache:
             child = node.children.get(path[index])
             if child is None:
                 break
-            if child.last >= len(path) or path[child.last] is not child.path[child.last]:
-                while index + 1 < len(path) and path[index + 1] is child.path[index + 1]:
-                    index += 1
-                return child, min(num_tokens, self.key_length(path[index].end))
-            node, index = child, child.last
+            shared, index = child.tip, child.last
+            while (index >= len(path) or path[index] is not shared) and shared.parent is not None:
+                shared, index = shared.parent, index - 1
+            if shared is not child.tip:
+                return child, min(num_tokens, self.key_length(shared.end))
+            node = child
         return node, min(num_tokens, node.end)
 
     def split_node(self, lower: RadixNode, at: int) -> RadixNode:
-        parent, path = lower.parent, lower.path
+        parent, key, last = lower.parent, lower.tip, lower.last
         assert parent is not None
-        upper = RadixNode(parent, lower.key, path, _index_of(path, at + self.shift, parent.last), at)
+        while key.start >= at + self.page_size + self.shift and key.parent is not None:
+            key, last = key.parent, last - 1
+        tip = key
+        while tip.start >= at + self.shift and tip.parent is not None:
+            tip, last = tip.parent, last - 1
+        upper = RadixNode(parent, lower.key, tip, last, at)
         upper.lock_ref, upper.hit_count, upper.priority = lower.lock_ref, lower.hit_count, lower.priority
         upper.created_s, upper.release = lower.created_s, lower.release
         parent.children[upper.key] = upper
-        lower.parent, lower.start = upper, at
-        lower.key = path[_index_of(path, at + self.page_size + self.shift, upper.last)]
+        lower.parent, lower.start, lower.key = upper, at, key
         # SGLang refreshes the half that did not match, too.
         upper.last_access_time = lower.last_access_time = next(self._time)
         upper.children[lower.key] = lower

@@ -34,6 +34,8 @@ class Plugins(NamedTuple):
     acceptance: Acceptance | None = None
     """Under speculation, it stands in for the model's verdict on the drafts."""
     prefill_curve: Callable[[], PrefillCurve | None] = lambda: None
+    has_lines: bool = False
+    """Whether the forest does. It changes no decision, only which cache is the quicker."""
 
 
 class Scheduler(ABC, Generic[R, M]):

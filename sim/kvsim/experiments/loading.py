@@ -60,7 +60,9 @@ class LoadedRun(RunConfig):
     def create_scheduler(self, future: TraceFuture | None = None, connector: KVConnector | None = None) -> AnyScheduler:
         admission, eviction, _ = self.policies
         curve = partial(prefill_curve, self.deployment)
-        plugins = Plugins(admission, eviction, self.settings.seed, future, connector, self.acceptance, curve)
+        plugins = Plugins(
+            admission, eviction, self.settings.seed, future, connector, self.acceptance, curve, self.forest.has_lines
+        )
         return self.engine.create_scheduler(self.scheduler, plugins, ignore_eos=self.settings.ignore_eos)
 
 

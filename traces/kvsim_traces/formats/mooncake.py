@@ -1,7 +1,7 @@
 """Mooncake's rows of block ids, and AIPerf's dialect of them, which adds sessions, text and messages."""
 
 from collections.abc import Iterable
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from msgspec import Meta, Struct
 
@@ -12,6 +12,9 @@ from kvsim_traces.ingest.rows import HashIds, Label, Row, Time, Tokens
 from kvsim_traces.limits import MAX_SECONDS
 from kvsim_traces.text.messages import Message
 from kvsim_traces.trace import Prompt, TraceRequest
+
+if TYPE_CHECKING:
+    from kvsim_traces.text.conversation import Conversation
 
 Milliseconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 _FEWEST_FOR_A_RATE = 5
@@ -38,6 +41,7 @@ class _SessionSoFar(Struct):
     last: TraceRequest
     messages: list[Message | TraceRequest]
     """The conversation so far. A request stands for its output, whose text is not known."""
+    conversation: "Conversation | None"
 
 
 class Mooncake(Reader[MooncakeRow]):
@@ -96,6 +100,7 @@ class Mooncake(Reader[MooncakeRow]):
         session = self._sessions.get(row.session_id)
         is_new_part = session is not None and self._gives_new_part(row)
         history: list[Message | TraceRequest] = []
+        conversation = session.conversation if session else None
         if row.messages is None and row.text_input is None:
             prompt = self._counted_prompt(row, session.last if session and is_new_part else None)
         elif row.messages is None and row.session_id is None:
@@ -103,7 +108,8 @@ class Mooncake(Reader[MooncakeRow]):
         else:
             history = [*session.messages] if session and is_new_part else []
             history += row.messages or [Message(role="user", content=row.text_input)]
-            prompt = self.prompts.chat(history, row.tools)
+            conversation = conversation or self.prompts.conversation()
+            prompt = conversation.prompt(history, row.tools)
         think_s = row.delay / 1000
         if row.timestamp is None:
             follows = self._follows(row) or (session and session.last)
@@ -120,7 +126,7 @@ class Mooncake(Reader[MooncakeRow]):
             output_segment=self.unique_key() if row.session_id and output_tokens else None,
         )
         if row.session_id:
-            self._sessions[row.session_id] = _SessionSoFar(request, [*history, request])
+            self._sessions[row.session_id] = _SessionSoFar(request, [*history, request], conversation)
         return request
 
     def _follows(self, row: MooncakeRow) -> TraceRequest | None:

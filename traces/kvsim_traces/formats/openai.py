@@ -15,6 +15,7 @@ from kvsim_traces.ingest.problems import BadRowError
 from kvsim_traces.ingest.rows import Time
 from kvsim_traces.limits import MAX_SECONDS
 from kvsim_traces.request_rows import Body, OpenAiRow, body_of, response_of
+from kvsim_traces.text.conversation import Conversation
 from kvsim_traces.text.messages import as_messages, with_system
 from kvsim_traces.text.options import Api
 from kvsim_traces.text.responses import Response, Usage
@@ -64,6 +65,8 @@ class OpenAi(Reader[OpenAiRow]):
 
     def prepare(self) -> None:
         self._first_model = ""
+        self._conversation: Conversation | None = None  # that of the latest row of the Responses API
+        self._conversations: dict[str, Conversation | None] = {}  # by the id of its last response
         self._stored: dict[str, list[Any]] = {}
         """The history that each response's id stands for, oldest first."""
         self._has_cache_hit = False
@@ -134,6 +137,7 @@ class OpenAi(Reader[OpenAiRow]):
             output = as_messages(response.output) if response.output else []
             history = self.prompts.rewriter.stored(self._history(body), output)
             self._stored[response.id] = history if output else [*history, request]
+            self._conversations[response.id] = self._conversation
 
     def _is_from_the_gateway(self, row: OpenAiRow, prompts: list[Prompt], logged: Logged) -> bool:
         """`cache_hit` may also mean a hit of the prefix cache. A gateway answers only a prompt that it has seen."""
@@ -166,7 +170,9 @@ class OpenAi(Reader[OpenAiRow]):
             return [self.prompts.chat(with_system(body.system or body.instructions, body.messages), tools, body, api)]
         if body.input and "embedding" not in url:
             history = with_system(body.system or body.instructions, self._history(body))
-            return [self.prompts.chat(history, tools, body, "responses")]
+            self._conversation = self._conversations.pop(str(body.previous_response_id), None)
+            self._conversation = self._conversation or self.prompts.conversation()
+            return [self._conversation.prompt(history, tools, body, "responses")]
         if body.system and isinstance(body.prompt, str):
             return [self.prompts.chat(with_system(body.system, as_messages(body.prompt)), tools, body)]
         given = body.prompt if isinstance(body.prompt, list) and not _is_token_ids(body.prompt) else [body.prompt]

@@ -37,13 +37,14 @@ class ShareGpt(Reader[ShareGptConversation]):
         self._sessions.add(session)
         arrival_s = index * self.options.session_gap_s if self.options.session_gap_s else self.clock.missing_time()
         history: list[Message] = []
+        conversation = self.prompts.conversation()
         for utterance in row.conversations:
             role = _ROLES.get(utterance.speaker.lower(), utterance.speaker.lower())
             if role == "assistant" and not history:
                 self.report.warn_at_row("A conversation opens with a reply, which has no prompt and was left out.")
                 continue
             if role == "assistant":
-                prompt, reply = self.prompts.chat(history), self.prompts.reply(utterance.value)
+                prompt, reply = conversation.prompt(history), self.prompts.reply(utterance.value)
                 request = self.request(prompt, self.counted_output(reply), arrival_s=arrival_s, session=session)
                 yield self.record_reply(request, reply)
             history.append(Message(role=role, content=utterance.value))

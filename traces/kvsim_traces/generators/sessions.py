@@ -44,13 +44,15 @@ class Sessions(Generator, frozen=True, kw_only=True):
         systems = [(f"system-{tenant}", system_length()) for tenant in range(self.tenants)]
         for session, start_s in enumerate(self.arrivals(streams)):
             tenant, earliest_s = pick_tenant(), start_s
-            history: list[Segment] = [systems[tenant], (f"task-{session}", task_length())]
+            new: list[Segment] = [systems[tenant], (f"task-{session}", task_length())]
+            request = None
             for turn in turns():
-                history.append((f"input-{session}-{turn}", input_length()))
+                new.append((f"input-{session}-{turn}", input_length()))
                 think_s = round(pause_s(), 6) if turn else 0.0
                 earliest_s += think_s
                 request = request_of(
-                    history,
+                    new,
+                    after=request,
                     arrival_s=round(earliest_s, 6),
                     output_tokens=output_length(),
                     tenant=f"tenant-{tenant}" if self.tenants > 1 else None,
@@ -62,7 +64,7 @@ class Sessions(Generator, frozen=True, kw_only=True):
                     break
                 yield request
                 quoted = f"edited-{session}-{turn}" if is_rewritten() else request.output_segment
-                history.append((quoted, request.output_tokens))
+                new = [(quoted, request.output_tokens)]
 
 
 GENERATOR = Sessions

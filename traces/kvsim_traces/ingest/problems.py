@@ -1,5 +1,8 @@
 """Problems in a trace: an error loses the row, and a warning says how an oddity was read."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 CUT_SHORT = "the compressed file is cut short. Copy it again."
 _SHOWN_CHARS = 60
 
@@ -17,6 +20,7 @@ class ReadReport:
         self.number = 0
         self.cut_at: int | None = None
         """The line in which a compressed file breaks off, once reading has come to it."""
+        self.num_row_warnings = 0
         self._seen: dict[str, tuple[str, int]] = {}
 
     @property
@@ -26,6 +30,16 @@ class ReadReport:
     def warn_at_row(self, message: str, example: str = "") -> None:
         first, count = self._seen.get(message) or (f"{self.place}: {example}" if example else self.place, 0)
         self._seen[message] = first, count + 1
+        self.num_row_warnings += 1
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """The warnings that are given inside it are taken back."""
+        seen = dict(self._seen)
+        try:
+            yield
+        finally:
+            self._seen = seen
 
     def warn(self, message: str) -> None:
         self._seen[message] = "", 0

@@ -79,6 +79,8 @@ class Gaps:
     def filled(self, prompt: Prompt, logged: Logged | None) -> Prompt:
         """The prompt with its gaps at the sizes that the log's count implies. A gap keeps its first size."""
         logged_tokens = logged.prompt_tokens if logged else None
+        if not (self._weights or logged_tokens):
+            return prompt
         keys, lengths = prompt
         places = [place for place, key in enumerate(keys) if key in self._weights] if self._weights else []
         places = [place for place in places if keys[place + 1 : place + 2] != (("gap", keys[place]),)]

@@ -10,6 +10,7 @@ from kvsim_traces.frontend import Frontend
 from kvsim_traces.ingest.problems import ReadReport
 from kvsim_traces.options import ReadOptions
 from kvsim_traces.text.approximate import Approximation
+from kvsim_traces.text.conversation import Conversation
 from kvsim_traces.text.gaps import Gaps, is_redacted
 from kvsim_traces.text.messages import Message, as_turns, texts
 from kvsim_traces.text.options import Api, ChatOptions
@@ -33,6 +34,10 @@ class Prompts:
         templates = Templates(self._tokenizer if isinstance(self._tokenizer, Pretrained) else None, frontend, report)
         rewriter = SglangRewriter if frontend.is_sglang else VllmRewriter
         self.rewriter = rewriter(frontend, templates, self.gaps, report)
+
+    def conversation(self) -> Conversation:
+        """For chats of which each continues the one before."""
+        return Conversation(self, self._report)
 
     def reply(self, text: str) -> tuple[Hashable, ...]:
         return () if is_redacted(text) else self._tokenizer.encode(text)

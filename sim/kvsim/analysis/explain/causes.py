@@ -45,17 +45,16 @@ class ComputedPrefixes:
 
     def reach(self, path: Path) -> int:
         """How many leading tokens of the prompt have been computed."""
-        reach = 0
-        for node in path[:-1]:
-            if node not in self._ends:
-                break
-            reach = self._ends[node]
-        return reach
+        node = path[-1].parent
+        while node is not None and node not in self._ends:
+            node = node.parent
+        return 0 if node is None else self._ends[node]
 
     def add(self, path: Path, *, with_output: bool = True) -> None:
-        *prompt, output = path
-        for node in prompt:
-            self._ends[node] = node.end
+        output = path[-1]
+        node = output.parent
+        while node is not None and self._ends.get(node) != node.end:
+            self._ends[node], node = node.end, node.parent
         if with_output and output.is_reusable_output:
             self._ends.setdefault(output, output.end - 1)  # an output's last token is never fed back, so it has no KV
 

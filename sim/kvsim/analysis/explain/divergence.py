@@ -1,5 +1,6 @@
 """Where each prompt first differs from all earlier ones, what repeats after that, and rewrites that would reuse it."""
 
+from bisect import bisect_right, insort
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
@@ -10,7 +11,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from kvsim.cache.forest import Forest, Node
-from kvsim.cache.segments import segments
+from kvsim.cache.segments import identity_of
+from kvsim_traces.shared import Head, family
 from kvsim_traces.trace import Trace, TraceRequest
 
 KINDS = {
@@ -40,18 +42,28 @@ class TracePrompts:
             trace = in_pieces(trace, forest)
             forest = Forest(trace.requests)
         self._trace = trace
-        self._users = Counter(key for request in trace.requests for key in dict.fromkeys(request.segment_keys))
+        self._users = _count_users(trace.requests)
         self.divergences: list[Divergence] = []
         nodes: set[Node] = set()
         known: set[Hashable] = set()
+        num_known: dict[Hashable, int] = {}  # of a shared list of keys, under one way of identifying them
         for position, request in enumerate(trace.requests):
-            path = forest.path(position)
-            at_token = next((node.start for node in path[:-1] if node not in nodes), request.prompt_tokens)
-            nodes.update(path if path[-1].is_reusable_output else path[:-1])
-            pairs = list(zip(request.segment_keys, segments(request), strict=True))
-            behind = [(key, identity, tokens) for key, (identity, start, tokens) in pairs if start >= at_token]
-            self.divergences.append(self._divergence(at_token, behind, known))
-            known.update([identity for _, (identity, _, _) in pairs])
+            node = output = forest.output(position)
+            while (parent := node.parent) is not None and parent.parent is not None and parent not in nodes:
+                nodes.add(node := parent)
+            if output.is_reusable_output:
+                nodes.add(output)
+            first, start = len(request.segment_keys), request.prompt_tokens
+            while start > node.start:
+                first -= 1
+                start -= request.segment_tokens[first]
+            keys, tokens = request.segment_keys[first:], request.segment_tokens[first:]
+            behind = list(zip(keys, _identities(request, first), tokens, strict=True))
+            self.divergences.append(self._divergence(node.start, behind, known))
+            way = family(request.segment_keys), request.namespace, request.tenant, request.private_segments
+            known.update(_identities(request, num_known.get(way, 0)))
+            if way[0] is not None:
+                num_known[way] = max(len(request.segment_keys), num_known.get(way, 0))
 
     def _divergence(
         self, at_token: int, behind: list[tuple[Hashable, Hashable, int]], known: set[Hashable]
@@ -131,3 +143,27 @@ class TracePrompts:
             return replace(request, segment_keys=keys, segment_tokens=tokens)
 
         return replace(self._trace, requests=list(map(rewrite, self._trace.requests)))
+
+
+def _identities(request: TraceRequest, first: int) -> list[Hashable]:
+    private = request.private_segments
+    return [identity_of(key, request, private=key in private) for key in request.segment_keys[first:]]
+
+
+def _count_users(requests: list[TraceRequest]) -> Counter[Hashable]:
+    """How many prompts hold each key, in the order of first use."""
+    users: Counter[Hashable] = Counter()
+    families: dict[int, tuple[dict[Hashable, int], list[int]]] = {}  # where each key first stands; the prompts' lengths
+    for request in requests:
+        keys = request.segment_keys
+        if not isinstance(keys, Head):
+            users.update(dict.fromkeys(keys, 1))
+            continue
+        places, lengths = families.setdefault(id(keys.items), ({}, [0]))
+        for place in range(lengths[-1], keys.length):
+            places.setdefault(keys.items[place], place)
+            users.setdefault(keys.items[place], 0)
+        insort(lengths, keys.length)
+    for places, lengths in families.values():
+        users.update({key: len(lengths) - bisect_right(lengths, place) for key, place in places.items()})
+    return users

@@ -7,7 +7,7 @@ The prefix forest gives the copies at a prompt's start. It cannot find a repeat 
 """
 
 from bisect import bisect_left
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -21,7 +21,7 @@ from kvsim_traces.trace import Trace, TraceRequest
 _GRAM_TOKENS = 16
 # Any repeat this long holds a whole indexed n-gram. Shorter ones are common phrases, not pieces.
 _LEAST_REPEAT_TOKENS = 2 * _GRAM_TOKENS
-Keys = tuple[Hashable, ...]
+Keys = Sequence[Hashable]
 
 
 def in_pieces(trace: Trace, forest: Forest) -> Trace:

@@ -1,13 +1,13 @@
 """Watches one simulation for `explain`: the causes of misses, who evicted whom, and the state of the pools."""
 
-import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvsim.analysis.explain.causes import CHECKPOINT_CAUSES, Evicted, PrefixCauses, SegmentCauses
-from kvsim.cache.forest import Node, Path
+from kvsim.analysis.explain.causes import CHECKPOINT_CAUSES, PrefixCauses, SegmentCauses
+from kvsim.analysis.explain.evictions import EvictionEvent, Evictions
+from kvsim.cache.forest import Node
 from kvsim.cache.memory import Memory
 from kvsim.engines.output import SchedulerOutput
 from kvsim.experiments.loading import LoadedRun
@@ -15,14 +15,6 @@ from kvsim.fleet.observer import Observer
 from kvsim.fleet.replica import SimulatedReplica
 from kvsim.hardware.kv_cache_spec import MambaSpec
 from kvsim.record import Record
-
-
-class EvictionEvent(NamedTuple):
-    end: int
-    room_for: Sequence[Record]
-    used_ps: int
-    """When a request last released the node."""
-    evicted_ps: int
 
 
 class Miss(NamedTuple):
@@ -36,11 +28,7 @@ class PoolHistory:
     """The evictions and the memory use of one replica's KV pool."""
 
     replica: SimulatedReplica
-    # By node, a stack with the last eviction of each token. Tails are evicted first, so the deepest is at the bottom.
-    evictions: defaultdict[Node, list[EvictionEvent]] = field(default_factory=lambda: defaultdict(list))
-    gone_from: dict[Node, int] = field(default_factory=dict)
-    """By node, the first token that was evicted and has not been computed again."""
-    used_ps: dict[Node, int] = field(default_factory=dict)
+    evictions: Evictions = field(default_factory=Evictions)
     in_use_token_ps: float = 0.0
     cached_token_ps: float = 0.0
     peak_in_use_tokens: int = 0
@@ -63,21 +51,6 @@ class PoolHistory:
             replica.steps,
         )
         self.peak_in_use_tokens = max(self.peak_in_use_tokens, before.in_use + grown, self._state.in_use)
-
-    def take_back(self, path: Path) -> Evicted:
-        """What a request finds evicted as it is admitted. It then computes that again."""
-        first = min((self.gone_from.pop(node) for node in path if node in self.gone_from), default=math.inf)
-        return Evicted(
-            first, max((stack[0].end for node in path[:-1] if (stack := self.evictions.get(node))), default=0)
-        )
-
-    def losses(self, path: Path, start: int, end: int) -> Iterator[tuple[int, EvictionEvent]]:
-        """Tokens `start..end` of a path, each with the eviction that took it or else the next deeper one."""
-        for node in path:
-            for eviction in reversed(self.evictions.get(node, ()) if node.end > start else ()):
-                if (reach := min(eviction.end, end)) > start:
-                    yield reach - start, eviction
-                    start = reach
 
 
 class Watcher(Observer):
@@ -108,24 +81,20 @@ class Watcher(Observer):
             record, path = request.record, request.path
             if record.position not in self.misses:
                 tiers = scheduler.connector.tiers if scheduler.connector else ()
-                evicted = pool.take_back(path)
+                evicted = pool.evictions.take_back(path)
                 causes = self._causes.classify(record, path, evicted, tiers)
                 miss = self.misses[record.position] = Miss(causes, [])
                 if causes["evicted"] and isinstance(self._causes, PrefixCauses):  # tiers report no evictions
                     start = record.cached_tokens
                     if any(causes[cause] for cause in CHECKPOINT_CAUSES):
                         start = max(start, int(min(evicted.first, evicted.reach - causes["evicted"])))
-                    miss.evictions.extend(pool.losses(path, start, start + causes["evicted"]))
+                    miss.evictions.extend(pool.evictions.losses(path, start, start + causes["evicted"]))
 
     def evicted(self, replica: SimulatedReplica, node: Node, start: int, end: int, room_for: Sequence[Record]) -> None:
         pool, now_ps = self._pool(replica), replica.scheduler.now_ps
         for record in replica.scheduler.finished:  # `ended` is called for these only after this scheduling pass
             self._note_release(record, pool)
-        pool.gone_from[node] = min(start, pool.gone_from.get(node, start))
-        stack = pool.evictions[node]
-        while stack and stack[-1].end <= end:
-            stack.pop()  # those tokens have been computed again since that eviction
-        stack.append(EvictionEvent(end, room_for, pool.used_ps.get(node, now_ps), now_ps))
+        pool.evictions.add(node, start, end, room_for, now_ps)
 
     def ended(self, record: Record) -> None:
         if record.position in self.misses:
@@ -142,7 +111,7 @@ class Watcher(Observer):
     def _note_release(self, record: Record, pool: PoolHistory) -> None:
         if record.position not in self.records:
             self.records[record.position] = record
-            pool.used_ps.update(dict.fromkeys(self._forest.path(record.position), pool.replica.scheduler.now_ps))
+            pool.evictions.note_release(self._forest.output(record.position), pool.replica.scheduler.now_ps)
 
     def _pool(self, replica: SimulatedReplica) -> PoolHistory:
         if replica.index not in self.pools:

@@ -1,11 +1,12 @@
 """A trace as a cache with no engine sees it: the runs of blocks that each request asks for, in order."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from kvsim.cache.forest import Forest, Node
+from kvsim.cache.forest import Forest, Line, Node, head_of, path_to, stretches_to
 from kvsim.cache.segments import identity_of, segments
 from kvsim_traces.format_base import Unnamed
 from kvsim_traces.trace import Trace, TraceRequest
@@ -18,6 +19,12 @@ class Run(Struct, eq=False, gc=False):
     stop: int
     blocks: int
     tokens: int
+
+
+class LineHead(Run):
+    """The blocks of a line of the forest up to some node. Heads of one line overlap, and only `LruCurve` takes them."""
+
+    line: Line
 
 
 class Access(Struct, gc=False):
@@ -41,33 +48,46 @@ class Totals(NamedTuple):
     """The sum, over requests, of the share of the prompt that hit."""
 
 
-def prefix_accesses(trace: Trace, block_tokens: int) -> list[Access]:
-    """A block belongs to the forest node of its last token. Outputs are cached if any prompt repeats one."""
-    forest = Forest(trace.requests)
+def prefix_accesses(
+    trace: Trace, block_tokens: int, forest: Forest | None = None, *, joined: bool = False
+) -> list[Access]:
+    """A block belongs to the forest node of its last token. Outputs are cached if any prompt repeats one.
+
+    If `joined`, a prompt has one run for each stretch of its path, and otherwise one for each node.
+    """
+    forest = forest or Forest(trace.requests)
     partial_ids = trace.partial_block_ids and block_tokens == trace.block_tokens
+    joined = joined and not partial_ids  # a run can have a partial block only at its end
     runs: dict[Node, Run] = {}
 
     def new_run(node: Node, *, with_partial_block: bool = False) -> Run:
-        first = node.start // block_tokens
+        line = node.line if joined else None
+        first = (line.head if line else node).start // block_tokens
         end = node.end if with_partial_block else node.end - node.end % block_tokens
         stop = -(-end // block_tokens)
-        runs[node] = run = Run(first, stop, stop - first, end - first * block_tokens)
+        sizes = first, stop, stop - first, end - first * block_tokens
+        runs[node] = run = LineHead(*sizes, line) if line else Run(*sizes)
         return run
 
-    accesses, outputs = [], {}
+    accesses = []
     for position, request in enumerate(trace.requests):
-        *prompt, output = forest.path(position)
-        if partial_ids and prompt[-1] not in runs and not isinstance(request.segment_keys[-1], Unnamed):
-            new_run(prompt[-1], with_partial_block=True)
-        wanted = [run for node in prompt if (run := runs.get(node) or new_run(node)).blocks]
+        tip = forest.prompt_end(position)
+        if partial_ids and tip not in runs and not isinstance(request.segment_keys[-1], Unnamed):
+            new_run(tip, with_partial_block=True)
+        nodes = stretches_to(tip) if joined else path_to(tip)
+        wanted = [run for node in nodes if (run := runs.get(node) or new_run(node)).blocks]
         accesses.append(Access(request, wanted, wanted))
-        if output.is_reusable_output:
-            outputs[position] = output
-    if any(output in runs for output in outputs.values()):
-        for position, output in outputs.items():
-            if (run := runs.get(output) or new_run(output)).blocks:
-                accesses[position].stored = [*accesses[position].wanted, run]
+    for position, output in _cached_outputs(forest, runs).items():
+        if (run := runs.get(output) or new_run(output)).blocks:
+            before = [other for other in accesses[position].wanted if other.first != run.first or not joined]
+            accesses[position].stored = [*before, run]
     return accesses
+
+
+def _cached_outputs(forest: Forest, wanted: Iterable[Node]) -> dict[int, Node]:
+    outputs = forest.reusable_outputs
+    reach = {head_of(node): node.end for node in sorted(wanted, key=attrgetter("end"))} if outputs else {}
+    return outputs if any(reach.get(head_of(output), 0) >= output.end for output in outputs.values()) else {}
 
 
 def segment_accesses(trace: Trace, block_tokens: int) -> list[Access]:

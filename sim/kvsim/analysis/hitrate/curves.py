@@ -35,12 +35,15 @@ class EvictionChoice:
 
 
 class Curves:
-    def __init__(self, accesses: Sequence[Access], block_tokens: int, seed: int) -> None:
-        self._accesses = accesses
+    def __init__(
+        self, joined: Sequence[Access], accesses: Callable[[], Sequence[Access]], block_tokens: int, seed: int
+    ) -> None:
+        """`joined` may have heads of lines. `accesses` has none, and is not needed for LRU."""
+        self._accesses = cache(accesses)
         self._block_tokens = block_tokens
         self._seed = seed
-        self._lru = LruCurve(accesses, block_tokens)
-        self._belady = cache(lambda: BeladyBound(accesses, block_tokens))
+        self._lru = LruCurve(joined, block_tokens)
+        self._belady = cache(lambda: BeladyBound(self._accesses(), block_tokens))
         self.distinct_blocks = self._lru.distinct_blocks
         (self.unbounded,) = self._lru.totals([self.distinct_blocks])
 
@@ -74,7 +77,7 @@ class Curves:
         if policy is None:
             return self._belady().totals(capacity)
         with faults_as_input_errors(), redirect_stdout(sys.stderr):  # a policy's print() must not get into --json
-            return TreeCache(self._accesses, self._block_tokens, capacity, policy, self._seed).run()
+            return TreeCache(self._accesses(), self._block_tokens, capacity, policy, self._seed).run()
 
 
 @contextmanager

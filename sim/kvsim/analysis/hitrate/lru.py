@@ -4,7 +4,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from kvsim.analysis.hitrate.accesses import Access, Run, Totals
+from kvsim.analysis.hitrate.accesses import Access, LineHead, Run, Totals
+from kvsim.cache.forest import Line
 
 
 class LruCurve:
@@ -19,9 +20,11 @@ class LruCurve:
         slots: list[int] = []
         buckets = [0] * (4 << shift)
         slot_of: dict[Run, int] = {}
+        lines = _Lines(slot_of, block_tokens)
+        has_lines = any(type(run) is LineHead for access in accesses for run in access.stored)
         for access in accesses:
             above = depth = -1
-            for run in access.looked_up:
+            for run in lines.in_parts(access.looked_up) if has_lines else access.looked_up:
                 slot = slot_of.get(run)
                 if slot is None:
                     continue
@@ -29,12 +32,13 @@ class LruCurve:
                     bucket = (slot >> shift) + 1
                     depth = sum(slots[slot + 1 : bucket << shift]) + sum(buckets[bucket : (len(slots) >> shift) + 1])
                 self._reuses.append((depth, run, access.request.prompt_tokens))
-                above, depth = slot, depth + run.blocks
-            for run in reversed(access.stored):
-                slot = slot_of.get(run)
+                above, depth = slot, depth + slots[slot]
+            for run in lines.replace_parts(access.stored) if has_lines else access.stored:
+                slot = slot_of.pop(run, None)
                 if slot is not None:
-                    slots[slot] = 0
+                    slots[slot] -= run.blocks
                     buckets[slot >> shift] -= run.blocks
+            for run in reversed(access.stored):
                 slot_of[run] = slot = len(slots)
                 slots.append(run.blocks)
                 buckets[slot >> shift] += run.blocks
@@ -60,3 +64,45 @@ class LruCurve:
             for capacity, full, heads, share in zip(ordered, wholes, head_blocks, head_shares, strict=False)
         }
         return [found[capacity] for capacity in capacities_blocks]
+
+
+class _Lines:
+    """Each line's blocks, in parts that were last stored together. Storing a head makes one part of all under it."""
+
+    def __init__(self, slot_of: dict[Run, int], block_tokens: int) -> None:
+        self._slot_of, self._block_tokens = slot_of, block_tokens
+        self._parts: dict[Line, list[Run]] = {}  # deepest first
+
+    def in_parts(self, runs: list[Run]) -> list[Run]:
+        """Those runs, with the stored parts of each head in its place."""
+        found = []
+        for run in runs:
+            if isinstance(run, LineHead):
+                parts, count = self._under(run)
+                found += parts[len(parts) - count :][::-1]
+            else:
+                found.append(run)
+        return found
+
+    def replace_parts(self, runs: list[Run]) -> list[Run]:
+        """As `in_parts`, and each head becomes a part."""
+        found = self.in_parts(runs)
+        for run in runs:
+            if isinstance(run, LineHead):
+                parts, count = self._under(run)
+                parts[len(parts) - count :] = [run]
+        return found
+
+    def _under(self, head: LineHead) -> tuple[list[Run], int]:
+        """The line's parts, and how many of the last lie within `head`. One that straddles its end is cut."""
+        parts, count = self._parts.setdefault(head.line, []), 0
+        while count < len(parts) and (part := parts[-1 - count]).first < head.stop:
+            count += 1
+            if part.stop > head.stop:
+                halves = [self._run(head.stop, part.stop), self._run(part.first, head.stop)]
+                self._slot_of.update(dict.fromkeys(halves, self._slot_of.pop(part)))
+                parts[len(parts) - count : len(parts) - count + 1] = halves
+        return parts, count
+
+    def _run(self, first: int, stop: int) -> Run:
+        return Run(first, stop, stop - first, (stop - first) * self._block_tokens)

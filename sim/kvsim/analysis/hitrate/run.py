@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
@@ -17,6 +18,7 @@ from kvsim.analysis.hitrate.options import (
     resolve_hitrate_config,
 )
 from kvsim.analysis.hitrate.result import HITRATE_FORMAT, CurvePoint, HitCurve, HitCurveSummary
+from kvsim.cache.forest import Forest
 from kvsim.cache.segments import check_segmented, quality_notice
 from kvsim.experiments.keywords import GivenWorkload, OfTheCache, takes_settings
 from kvsim.experiments.settings import read_options
@@ -80,16 +82,18 @@ class _CacheSimulation:
         if config.settings.reuse == "segment":
             self._warnings += check_segmented(trace)
             accesses = segment_accesses(trace, size)
+            unjoined: Callable[[], Sequence[Access]] = accesses.copy
             self._several_share = _share_combining_several(accesses)
             self._warnings.append(f"{quality_notice(self._several_share)} That is with an unbounded cache.")
         else:
-            accesses = prefix_accesses(trace, size)
+            unjoined = partial(prefix_accesses, trace, size, forest := Forest(trace.requests))
+            accesses = prefix_accesses(trace, size, forest, joined=True)
         if trace.block_tokens and size < trace.block_tokens:
             self._warnings.append(
                 f"The trace shows sharing only in blocks of {trace.block_tokens} tokens, so what smaller blocks would "
                 "gain is not seen."
             )
-        self._curves: Curves | EngineCurves = Curves(accesses, size, config.settings.seed)
+        self._curves: Curves | EngineCurves = Curves(accesses, unjoined, size, config.settings.seed)
         if config.hybrid:
             self._curves = self._engine_curves(config.hybrid)
         self._total_tokens = sum(request.prompt_tokens for request in trace.requests)

@@ -7,6 +7,7 @@ then allocates for the whole batch at once.
 from collections.abc import Callable
 
 from kvsim.cache.forest import Path
+from kvsim.cache.lazy_radix import LazyRadixCache
 from kvsim.cache.memory import Memory
 from kvsim.cache.policy_radix import PolicyRadixCache
 from kvsim.cache.radix import RadixCache, RadixNode
@@ -20,16 +21,25 @@ from kvsim.tiers.connector import KVConnector
 
 class SglangKVCacheManager(KVCacheManager[SglangRequest]):
     def __init__(
-        self, config: SglangConfig, now_ps: Callable[[], int], connector: KVConnector | None, evictor: Evictor | None
+        self,
+        config: SglangConfig,
+        now_ps: Callable[[], int],
+        connector: KVConnector | None,
+        evictor: Evictor | None,
+        *,
+        is_lazy: bool = False,
     ) -> None:
         super().__init__(config.page_size, now_ps, connector, evictor)
         size, page, listeners = config.max_total_tokens, config.page_size, self.eviction_listeners
-        self.tree_cache = (
-            PolicyRadixCache(size, page, listeners, evictor)
-            if evictor
-            else RadixCache(size, page, listeners, config.radix_eviction_policy if config.rules.counts_hits else "lru")
-        )
-        self.config, self.tree_cache.shift = config, int(config.has_bigram_keys)
+        order = config.radix_eviction_policy if config.rules.counts_hits else "lru"
+        self.config, shift = config, int(config.has_bigram_keys)
+        if evictor:
+            self.tree_cache: RadixCache = PolicyRadixCache(size, page, listeners, evictor)
+        elif is_lazy:
+            self.tree_cache = LazyRadixCache(size, page, listeners, order, shift)
+        else:
+            self.tree_cache = RadixCache(size, page, listeners, order)
+        self.tree_cache.shift = shift
         self.pool_store = self.tree_cache if isinstance(self.tree_cache, PolicyRadixCache) else None
         self._ahead = config.decode_ahead
 

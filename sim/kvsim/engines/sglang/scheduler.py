@@ -36,7 +36,7 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
         elif isinstance(config, SglangMambaConfig) and config.prefix_caching:
             self.kv_cache_manager = MambaKVCacheManager(config, *world)
         else:
-            self.kv_cache_manager = SglangKVCacheManager(config, *world)
+            self.kv_cache_manager = SglangKVCacheManager(config, *world, is_lazy=plugins.has_lines)
         if self.connector and self.connector.saves_on_eviction:
             self.kv_cache_manager.eviction_listeners.append(self._wait_for_write_back)
         self._retries_when_full = isinstance(config, SglangWindowConfig)  # since decoding frees window slots

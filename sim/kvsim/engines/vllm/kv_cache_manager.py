@@ -4,11 +4,11 @@ vLLM hashes each block as soon as it is full. That matters only for blocks that 
 blocks of an output that no other prompt contains are hashed here all at once, when they are freed.
 """
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import ClassVar
 
 from kvsim.cache.block_pool import BlockPool, BlockTable, CacheHit
+from kvsim.cache.coverage import Coverage
 from kvsim.cache.forest import Node, Path
 from kvsim.cache.memory import Memory
 from kvsim.cache.policy_pool import PolicyBlockPool
@@ -35,6 +35,8 @@ class VllmKVCacheManager(KVCacheManager[VllmRequest]):
             else plain_pool(num_blocks, size, listeners, frees_unhashed_to_back=config.rules.frees_unhashed_to_back)
         )
         self.pool_store = self.block_pool if isinstance(self.block_pool, PolicyBlockPool) else None
+        # A write-back is sent for each run that is evicted, so there the runs must stay apart.
+        self.block_pool.joins_lines = not (evictor or self._evictions_end_leaps)
         drafting = config.drafting
         self.block_pool.lookahead = self._hash_lookahead = drafting.num_hash_lookahead_tokens
         self._lookahead, self._drops_last_block = drafting.num_lookahead_tokens, drafting.drops_last_block
@@ -47,7 +49,7 @@ class VllmKVCacheManager(KVCacheManager[VllmRequest]):
         self.watermark_blocks = int(config.watermark * config.num_gpu_blocks)
         self.is_running: Callable[[], bool] = lambda: bool(self._holders)
         """Whether any request is, so that the watermark applies."""
-        self._output_users: Counter[Node] = Counter()  # the unfinished requests that make or contain each output
+        self._output_users = Coverage()  # of the unfinished requests, each up to the last output that it makes or has
 
     @property
     def usage(self) -> float:
@@ -141,19 +143,19 @@ class VllmKVCacheManager(KVCacheManager[VllmRequest]):
         request.block_table = None
 
     def note_arrival(self, request: VllmRequest) -> None:
-        for node in request.path:
-            if node.is_reusable_output:
-                self._output_users[node] += 1
+        if node := _last_output(request.path):
+            self._output_users.add(node, node.end)
 
     def note_finish(self, request: VllmRequest) -> None:
-        if self._output_users:
-            self._output_users.subtract([node for node in request.path if node.is_reusable_output])
+        if node := _last_output(request.path):
+            self._output_users.remove(node, node.end)
 
     def num_decode_steps_that_fit(self, requests: list[VllmRequest], wanted: int) -> int:
         # Decoding only uses up free blocks, so a waiting request that does not fit now will not fit later. The
         # exception is one whose prompt contains an output that is being decoded: its hit grows with each block.
-        if self._output_users and any(self._output_users[request.path[-1]] > 1 for request in requests):
-            return 0
+        for request in requests if self._output_users else ():
+            if request.has_reusable_output and self._output_users.is_shared(request.path[-1]):
+                return 0
         pool = self.block_pool
         free_blocks = pool.num_empty_in_front if self._evictions_end_leaps else pool.num_free_blocks
         return self._num_steps_within(free_blocks, requests, wanted)
@@ -230,3 +232,11 @@ class VllmKVCacheManager(KVCacheManager[VllmRequest]):
     def _cache(self, request: VllmRequest, num_tokens: int) -> None:
         if self._enable_caching and request.block_table:
             self.block_pool.cache_full_blocks(request.block_table, num_tokens)
+
+
+def _last_output(path: Path) -> Node | None:
+    """Its deepest node that is a reusable output, or that may follow one on its line."""
+    for node in reversed(path):
+        if node.is_reusable_output or node.line is not None:
+            return node
+    return None
