@@ -31,6 +31,8 @@ class EngineArgs(ABC, Generic[_Config]):
     tp_flag: ClassVar[str]
     block_size_flag: ClassVar[str]
     no_cache_flag: ClassVar[str]
+    no_windows_flag: ClassVar[str]
+    """With it, window layers keep the KV of every token."""
     own_admission: ClassVar[Mapping[str, tuple[str, ...]]]
     """The policies that the engine ships, each with the flag and value that select it."""
 

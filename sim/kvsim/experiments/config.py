@@ -27,7 +27,7 @@ from kvsim.experiments.logged import log_path, logged_pool, with_log
 from kvsim.experiments.policy_choice import PolicyChoice, choose_policies, object_label
 from kvsim.experiments.settings import Settings, make_settings
 from kvsim.experiments.targets import Targets, read_targets
-from kvsim.experiments.tiering import check_reuse, choose_tiers
+from kvsim.experiments.tiering import check_reuse, choose_tiers, needs_whole_windows
 from kvsim.experiments.user_metrics import UserMetric
 from kvsim.hardware.deployment import Deployment
 from kvsim.hardware.models import DEFAULT_MODEL
@@ -206,6 +206,10 @@ def _resolve_workers(
         warnings.append(f"{engine_type.title} {release} is not modelled. The rules and defaults of {version} apply.")
     policies, command = choose_policies(settings, classes, command, engine_type, version)
     engine, flags = _read_command(command, settings, release, role)
+    if needs_whole_windows(settings, engine, command):
+        command = command.with_flag(engine.no_windows_flag)
+        warnings.append(f"A segment needs every token's KV in every layer, so --{engine.no_windows_flag} is added.")
+        engine, flags = _read_command(command, settings, release, role)
     if engine.ranks > 1 and settings.router == Settings().router and not given & {"router", f"{role}_router"}:
         balancer = f"data-parallel:ranks={engine.ranks},by={engine.balancer}"
         policies = policies._replace(router=load_policy("routing", balancer))

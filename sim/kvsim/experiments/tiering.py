@@ -5,11 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from kvsim.engines.args import EngineArgs, SchedulerConfig
+from kvsim.engines.command import Command
 from kvsim.engines.sglang.config import SglangConfig
 from kvsim.engines.vllm.config import VllmConfig
+from kvsim.engines.vllm.layout import has_states
 from kvsim.experiments.settings import Settings
 from kvsim.hardware.deployment import Deployment
-from kvsim.hardware.kv_cache_spec import MambaSpec
+from kvsim.hardware.kv_cache_spec import ChunkedLocalAttentionSpec, SlidingWindowSpec
 from kvsim.tiers.hierarchy import Tiering
 from kvsim.tiers.layout import TierLayout, hybrid_layout
 from kvsim.tiers.offloading_connector import OffloadingRules
@@ -27,17 +29,25 @@ _SEGMENT_STORE = TierOption(
 )
 
 
+def needs_whole_windows(settings: Settings, engine: EngineArgs[Any], command: Command) -> bool:
+    """Whether the command lacks the flag without which a segment's KV would be of its last window alone."""
+    specs = engine.deployment.kv_cache_specs
+    has_windows = any(isinstance(spec, SlidingWindowSpec | ChunkedLocalAttentionSpec) for spec in specs)
+    is_missing = engine.no_windows_flag not in command.flags
+    return settings.reuse == "segment" and has_windows and is_missing and not has_states(engine.deployment)
+
+
 def check_reuse(settings: Settings, deployment: Deployment, scheduler: SchedulerConfig) -> None:
     if settings.reuse not in _REUSES:
         raise InputError(f"--reuse cannot be {settings.reuse!r}. {suggest(settings.reuse, _REUSES)}")
-    if settings.reuse == "segment" and any(isinstance(spec, MambaSpec) for spec in deployment.kv_cache_specs):
+    if settings.reuse == "segment" and has_states(deployment):
         raise InputError(
             f"--reuse segment cannot work on {deployment.model.name}: its recurrent layers keep one state for a whole "
             "prompt, and none for a segment. Use --reuse prefix."
         )
     if settings.reuse == "segment" and scheduler.is_hybrid:
         raise InputError(
-            f"--reuse segment is modelled only for full attention, and {deployment.model.name} has windows. "
+            f"--reuse segment needs every token's KV, and this engine keeps only windows for {deployment.model.name}. "
             "Use --reuse prefix."
         )
 

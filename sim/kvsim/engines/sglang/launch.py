@@ -38,6 +38,7 @@ class SglangArgs(EngineArgs[SglangConfig]):
     tp_flag = "tp-size"
     block_size_flag = "page-size"
     no_cache_flag = "disable-radix-cache"
+    no_windows_flag = "disable-hybrid-swa-memory"
     own_admission = _OWN_ADMISSION
 
     def __init__(

@@ -34,6 +34,7 @@ class VllmArgs(EngineArgs[VllmConfig]):
     tp_flag = "tensor-parallel-size"
     block_size_flag = "block-size"
     no_cache_flag = "no-enable-prefix-caching"
+    no_windows_flag = "disable-hybrid-kv-cache-manager"
     own_admission = _OWN_ADMISSION
     balancer = "vllm"
 
