@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvsim
-from kvsim.policies import Request, SentPrompts
+from kvsim.policies import Fleet, Request, SentPrompts
 from kvsim.policies._loading import load_policy
 from kvsim.policies._registry import classes
 from kvsim.policies._tokens import Tokens
@@ -27,11 +27,19 @@ class Replica:
         return self.cached
 
 
+class Listed(list, Fleet):
+    def changed(self, *, kv=False):
+        return self
+
+    def by_hit(self, request):
+        return {one.cached: sum(1 << other.index for other in self if other.cached == one.cached) for one in self}
+
+
 def fleet(**columns):
-    return [
+    return Listed(
         Replica(index, **dict(zip(columns, row, strict=True)))
         for index, row in enumerate(zip(*columns.values(), strict=True))
-    ]
+    )
 
 
 def prompt(text="x" * 100, cuts=None, **fields):
@@ -146,6 +154,11 @@ def test_the_record_is_an_lru_of_single_tokens_wherever_prompts_are_cut(sent, ca
         prefixes = [text[:end] for end in range(min(len(text), leading), 0, -1)]
         counts = {index: sum(prefix in kept for prefix in prefixes) for index, kept in held.items()}
         assert record.matches(request) == {index: count for index, count in counts.items() if count}
+        for left in (2, 3):
+            sets = {n: sum(1 << i for i in range(left) if counts[i] == n) for n in list(counts.values())[:left]}
+            assert record.by_match(request, left) == sets
+            pairs = [(n, index) for index, n in record.matches(request, left).items()]
+            assert record.longest(request, left) == max(reversed(pairs), key=lambda pair: pair[0], default=(0, 0))
         record.add(request, replica)
         held[replica] = ([prefix for prefix in held[replica] if prefix not in prefixes] + prefixes)[-capacity:]
 

@@ -166,6 +166,17 @@ class BlockPool:
         else:
             self.num_empty_in_front += num_blocks
 
+    def next_victims(self, num_blocks: int) -> list[Node] | None:
+        """The nodes that would lose blocks if that many were allocated, or None if that cannot be told."""
+        nodes: list[Node] = []
+        run, left = self._queue.next_free, num_blocks - self.num_empty_in_front
+        while left > 0 and run is not self._queue:
+            owners = self._owners(run.copy.node, run.copy.line, max(run.stop - left, run.first), run.stop)
+            nodes += [node for node, _, _ in owners]
+            left -= run.stop - run.first
+            run = run.next_free
+        return nodes
+
     def check_integrity(self, tables: Sequence[BlockTable]) -> None:
         """Count every block afresh. `tables` are those of all requests that hold any."""
         users = Counter([(copy, b) for t in tables for copy, first, stop in t.cached for b in range(first, stop)])

@@ -12,7 +12,7 @@ from operator import attrgetter
 from kvsim.cache.coverage import Coverage
 from kvsim.cache.forest import Line, Node, Path
 from kvsim.cache.memory import EvictionListener
-from kvsim.cache.radix import RadixCache, RadixNode
+from kvsim.cache.radix import EVICTION_KEYS, RadixCache, RadixNode
 from kvsim.policies._live_prefix import Release
 
 _END = attrgetter("end")
@@ -41,6 +41,11 @@ class LazyRadixCache(RadixCache):
             node.lock_ref -= 1
             self.evictable_size += self._locks.remove(node.tip, node.end)
             self._offer(node)
+
+    def next_victims(self, num_tokens: int) -> list[Node] | None:
+        """A parent's place is known before it has its children's facts only under LRU."""
+        is_known = self._key is EVICTION_KEYS["lru"] or num_tokens <= self.free_size
+        return super().next_victims(num_tokens) if is_known else None
 
     def remove_leaf(self, node: RadixNode) -> None:
         parent, line = node.parent, node.tip.line

@@ -56,6 +56,9 @@ class PolicyBlockPool(HybridBlockPool):
     def levels_in_use(self, prefix: Prefix) -> int:
         return int(prefix.start > 0)
 
+    def next_victims(self, num_blocks: int) -> list[Node] | None:
+        return [] if num_blocks <= self.num_empty_in_front else None
+
     def settle(self) -> None:
         """Every change is noted as it happens."""
 

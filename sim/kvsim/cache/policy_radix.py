@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kvsim.cache.forest import Node
 from kvsim.cache.memory import EvictionListener
 from kvsim.cache.radix import RadixCache, RadixNode
 from kvsim.policies import Prefix
@@ -24,6 +25,9 @@ class PolicyRadixCache(RadixCache):
         assert node.release is not None
         hits, stamp = node.hit_count - 1, node.last_access_time
         return start, node.end, hits, node.created_s, node.release, stamp, (node.key, start), parent, node
+
+    def next_victims(self, num_tokens: int) -> list[Node] | None:
+        return [] if num_tokens <= self.free_size else None
 
     def levels_in_use(self, prefix: Prefix) -> int:
         levels, node = 0, prefix._handle.parent

@@ -175,6 +175,23 @@ class RadixCache:
         while self.free_size < wanted and self.evictable_size:
             self.remove_leaf(self._next_victim())
 
+    def next_victims(self, num_tokens: int) -> list[Node] | None:
+        """The nodes that would lose tokens if that many were allocated, or None if that cannot be told."""
+        nodes: list[Node] = []
+        gone: set[RadixNode] = set()
+        left = num_tokens - self.free_size
+        heap = self._heap.copy() if left > 0 else []
+        while left > 0 and heap:
+            key, serial, node = heappop(heap)
+            if key != self._key(node):
+                heappush(heap, (self._key(node), serial, node))
+            elif node.parent and not node.lock_ref and node not in gone and gone.issuperset(node.children.values()):
+                gone.add(node)
+                left -= node.end - node.start
+                self._report(node, lambda owner, start, end: nodes.append(owner))
+                heappush(heap, (self._key(node.parent), -len(gone), node.parent))
+        return nodes
+
     def remove_leaf(self, node: RadixNode) -> None:
         parent, node.parent = node.parent, None
         assert parent is not None

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Generic
 
-from kvsim.cache.forest import Path
+from kvsim.cache.forest import Node, Path
 from kvsim.cache.memory import EvictionListener, Memory
 from kvsim.clock import to_s
 from kvsim.engines.output import R
@@ -63,6 +63,10 @@ class KVCacheManager(ABC, Generic[R]):
     @abstractmethod
     def allocate_decode_steps(self, requests: list[R], steps: int) -> None:
         """Allocate, and evict, as that many decode steps would one by one. They must fit."""
+
+    @abstractmethod
+    def next_victims(self, num_tokens: int) -> list[Node] | None:
+        """The nodes that may be evicted from while that many are allocated, or None if an eviction policy will say."""
 
     @abstractmethod
     def memory(self) -> Memory: ...

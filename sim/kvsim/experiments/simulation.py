@@ -63,6 +63,8 @@ class Simulation:
             session_concurrency=settings.session_concurrency,
         )
         self._start_faults()
+        if self.workers.router_lag and not run.prefill and self._lost_s is None:  # all routing is the client's doing
+            self.workers.router_lag.earliest_route_ps = self._client.earliest_send_ps
         self.judge = None
         if run.goal and run.targets:
             arrivals_s = self._client.arrivals_s
@@ -73,9 +75,7 @@ class Simulation:
         if observer:
             for replica in self.prefill_workers.replicas:
                 attach(observer, replica)
-        elif self._client.open_loop and not (
-            settings.router_lag_s or settings.step_by_step or run.prefill or self._has_faults
-        ):
+        elif self._client.open_loop and not (settings.step_by_step or run.prefill or self._has_faults):
             self._let_replicas_run_ahead()
 
     @property

@@ -45,6 +45,7 @@ class Workers:
             self.replicas = [r for i in firsts for r in group(env, i, schedulers[i : i + in_step], costs).ranks]
         self._in_step = in_step
         self._router = Router(env, run.policies.router, self.replicas, lag_s=settings.router_lag_s, seed=settings.seed)
+        self.router_lag = self._router.lag
 
     @property
     def steps(self) -> int:

@@ -31,6 +31,8 @@ class Client:
         self._is_capped = concurrency is not None
         self._ready: deque[Record] = deque()
         self._next_turn: dict[int, Record] = {}
+        self._thinks_ps: dict[int, int] = {}  # by position, of the turns that follow a request in flight
+        self._resumes_ps: dict[int, int] = {}  # by position, of the turns whose time is set
         self._openers: deque[Record] = deque()  # the requests that wait for no earlier turn
         last_turn: dict[str, int] = {}
         for record in records:
@@ -48,17 +50,26 @@ class Client:
                 self._unstarted.appendleft(self._openers.pop())
         self.open_loop = concurrency is None and not self._next_turn and not self._unstarted
         """Whether requests are sent at fixed times, whatever the answers to earlier ones."""
+        self._waits_for_slots = self._is_capped or bool(self._unstarted)
         self._next_arrival_ps = self._due_ps(self._openers[0])
         Alarm(env, self._next_arrival_ps, CLIENT, self._arrive)
 
     def next_arrival_ps(self) -> int:
         return self._next_arrival_ps
 
+    def earliest_send_ps(self) -> int:
+        """It sends nothing before then, however soon the requests in flight end."""
+        if self._waits_for_slots:
+            return 0
+        after_answer_ps = int(self._env.now) + min(self._thinks_ps.values()) if self._thinks_ps else NEVER_PS
+        return min([self._next_arrival_ps, after_answer_ps, *self._resumes_ps.values()])
+
     def answered(self, record: Record) -> None:
         """The request will end for the client at its `finish_ps`, completed or rejected."""
         assert record.finish_ps is not None
         if turn := self._next_turn.pop(record.position, None):
-            at_ps = max(record.finish_ps + to_ps(turn.request.think_s), self._due_ps(turn))
+            at_ps = max(record.finish_ps + self._thinks_ps.pop(turn.position), self._due_ps(turn))
+            self._resumes_ps[turn.position] = at_ps
             Alarm(self._env, at_ps, CLIENT + 2, partial(self._resume, turn))
         elif self._unstarted:
             Alarm(self._env, record.finish_ps, CLIENT + 2, partial(self._resume, self._unstarted.popleft()))
@@ -80,6 +91,7 @@ class Client:
 
     def _resume(self, record: Record, alarm: Alarm) -> None:
         record.arrival_ps = int(self._env.now)
+        self._resumes_ps.pop(record.position, None)
         self._ready.append(record)
         self._send_ready()
 
@@ -92,4 +104,6 @@ class Client:
             self._free_slots -= 1
             record = self._ready.popleft()
             record.sent_ps = int(self._env.now)
+            if turn := self._next_turn.get(record.position):
+                self._thinks_ps[turn.position] = to_ps(turn.request.think_s)
             self._send(record)

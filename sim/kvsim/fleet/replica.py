@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import simpy
 
-from kvsim.cache.forest import Path
+from kvsim.cache.forest import Node, Path
 from kvsim.clock import NEVER_PS, to_ps
 from kvsim.engines.output import SchedulerOutput, StepOutput
 from kvsim.engines.scheduler import AnyScheduler
@@ -52,6 +52,12 @@ class SimulatedReplica:
         self._busy_ps = 0  # until then the GPU works for the connector
         self.alone_until_ps: Callable[[], int] = lambda: 0
         self.on_launch: Callable[[SchedulerOutput[Any], int], None] | None = None
+        self.before_change: Callable[[int], None] | None = None
+        """It is told the last instant at which the scheduler is as it is, but for the leap under way."""
+        self.changed: set[int] = set()
+        """It adds its index whenever it does anything but leap."""
+        self.is_plain = not scheduler.is_hybrid and scheduler.acceptance is None
+        """Its hit is the sum of the blocks that it has of each node, and a leap frees none."""
 
     @property
     def in_flight(self) -> int:
@@ -79,6 +85,20 @@ class SimulatedReplica:
         path = cast(Path, request._tokens.keys)
         return connector.stored_tokens(path, cached_tokens, request.prompt_tokens, int(self._env.now)) - cached_tokens
 
+    def next_victims(self) -> list[Node] | None:
+        """The nodes that it may evict from before it next says that it has changed, or None if it cannot tell."""
+        steps, newest = self._steps_ahead(), self._queued or self._awaited
+        if not steps or newest is None:
+            return []
+        spare_tokens = 3 * self.block_tokens  # it allocates whole blocks, and SGLang evicts for two more than it needs
+        return self.scheduler.kv_cache_manager.next_victims(len(newest.scheduled.decodes) * (steps + spare_tokens))
+
+    def catch_up_to(self, time_ps: int) -> None:
+        """Tell the scheduler of the part of a leap that has happened by then."""
+        leap = self._leap
+        if leap is not None:
+            self._commit(leap, leap.rounds_by(time_ps))
+
     def notify(self, action: Callable[[], None]) -> None:
         """Its next pass begins with that."""
         self._mail.append(action)
@@ -96,6 +116,7 @@ class SimulatedReplica:
             ready_ps = self.scheduler.prefetch(record, path, now_ps)
         if ready_ps > now_ps:
             self._prefetching += 1
+            self.changed.add(self.index)
             Alarm(self._env, ready_ps, CLIENT + 3, partial(self._prefetched, record, path))
         else:
             self._enqueue(record, path)
@@ -107,6 +128,7 @@ class SimulatedReplica:
     def _enqueue(self, record: Record, path: Path) -> None:
         """The next pass that takes arrivals will see it."""
         self._inbox.append((record, path))
+        self.changed.add(self.index)
         self._interrupt()
 
     def _interrupt(self) -> None:
@@ -141,6 +163,8 @@ class SimulatedReplica:
     def _step(self, now_ps: int) -> int | None:
         """Take a step's output and the arrivals, and schedule. Returns when to go on, or None if the engine is idle."""
         scheduler = self.scheduler
+        if self.before_change:
+            self.before_change(now_ps - 1)
         scheduler.now_ps = now_ps
         if self._leap is not None:
             self._land(self._leap)
@@ -159,6 +183,7 @@ class SimulatedReplica:
     def _take_inputs(self, now_ps: int) -> None:
         scheduler = self.scheduler
         scheduler.now_ps = now_ps
+        self.changed.add(self.index)
         if self._awaited is not None:
             scheduler.update_from_output(self._awaited)
         if self._mail:
@@ -217,11 +242,15 @@ class SimulatedReplica:
             leap.rounds = leap.rounds_by(self._timer_ps())
         return output
 
+    def _steps_ahead(self) -> int:
+        """The repeats of its batch that its scheduler is yet to hear of."""
+        return self._leap.rounds - self._leap.done if self._leap else 0
+
     def _catch_up(self) -> None:
-        """Tell the scheduler of the part of a leap that has happened by now."""
-        leap = self._leap
-        if leap is not None:
-            self._commit(leap, leap.rounds_by(int(self._env.now)))
+        now_ps = int(self._env.now)
+        if self.before_change:
+            self.before_change(now_ps - 1)
+        self.catch_up_to(now_ps)
 
     def _commit(self, leap: Leap, rounds: int) -> None:
         if rounds > leap.done and (newest := self._queued or self._awaited):

@@ -8,31 +8,32 @@ import simpy
 from kvsim.cache.forest import Path, as_tokens
 from kvsim.clock import to_ps, to_s
 from kvsim.fleet.replica import SimulatedReplica
-from kvsim.fleet.stale import Refresher, StaleReplica
-from kvsim.policies import PolicyError, Request
+from kvsim.fleet.stale import Lag
+from kvsim.fleet.view import FleetView
+from kvsim.policies import PolicyError, Replica, Request
 from kvsim.policies._errors import FAULTS, blame
 from kvsim.policies._loading import Policy
 from kvsim.record import Record
 
-_SHORTEST_LAG_PS = to_ps(0.001)  # each refresh is an event
+_SHORTEST_LAG_PS = to_ps(0.001)
 
 
 class Router:
     def __init__(
         self, env: simpy.Environment, policy: Policy, replicas: Sequence[SimulatedReplica], *, lag_s: float, seed: int
     ) -> None:
+        self._env = env
         self._policy = policy
         self._oracle = policy.oracle
         self._object = policy.create(seed)
         self._replicas = replicas
-        self._stale = [StaleReplica(replica) for replica in replicas] if lag_s else []
-        self._refresher = Refresher(env, self._stale, max(to_ps(lag_s), _SHORTEST_LAG_PS))
-        self._views = tuple(self._stale or replicas)
+        self.lag = Lag(max(to_ps(lag_s), _SHORTEST_LAG_PS)) if lag_s else None
+        self._fleet = FleetView(replicas, self.lag)
         self._indices = count()
 
     def lose(self, count: int) -> None:
         """The last replicas have failed, and the policy no longer sees them."""
-        self._views = self._views[:-count]
+        self._fleet.lose(count)
 
     def route(self, record: Record, path: Path) -> SimulatedReplica:
         request = record.request
@@ -50,15 +51,12 @@ class Router:
             hints=dict(request.hints) if request.hints else {},
             _tokens=as_tokens(path[:-1]),
         )
+        self._fleet.advance(int(self._env.now))
         try:
-            chosen = self._object.route(view, self._views)
+            chosen: Replica = self._object.route(view, self._fleet)
         except FAULTS as error:
             raise blame(self._policy.label, error) from error
-        if not isinstance(chosen, SimulatedReplica | StaleReplica) or self._views[chosen.index : chosen.index + 1] != (
-            chosen,
-        ):
+        if chosen not in self._fleet:
             raise PolicyError(f"Policy {self._policy.label} returned {chosen!r}. Return one of the replicas.")
-        if self._stale:
-            self._stale[chosen.index].note_sent(record, path)
-            self._refresher.wake()
+        self._fleet.note_sent(chosen.index, record, path)
         return self._replicas[chosen.index]

@@ -63,6 +63,10 @@ class Rank(SimulatedReplica):
         self._untold += times
         self.work_ps += times * self.growth_ps
 
+    def catch_up_to(self, time_ps: int) -> None:
+        self.group.commit_by(time_ps)
+        self._tell()
+
     def ready_ps(self, start_ps: int) -> int:
         """When it can start the newest step, after the work of its connector."""
         connector = self.scheduler.connector
@@ -88,6 +92,9 @@ class Rank(SimulatedReplica):
         self.group.commit()
         self.is_idle, self.repeats = False, 0
         self.group.interrupt()
+
+    def _steps_ahead(self) -> int:
+        return self._untold + self.repeats
 
     def _catch_up(self) -> None:
         self.group.commit()
@@ -134,14 +141,27 @@ class StepGroup:
             leap.rounds = leap.done
             self._wake_at(leap.next_round_ps(leap.rounds))
 
-    def commit(self, rounds: int | None = None) -> None:
-        """Tell the ranks of that many rounds of the leap, or of those that have happened by now."""
+    def commit(self) -> None:
+        now_ps = int(self._env.now)
+        self._warn(now_ps)
+        self.commit_by(now_ps)
+
+    def commit_by(self, time_ps: int) -> None:
+        """Tell the ranks of the rounds of the leap that have happened by then."""
         if (leap := self._leap) is not None:
-            rounds = leap.rounds_by(int(self._env.now)) if rounds is None else rounds
-            if rounds > leap.done:
-                for rank in self._busy:
-                    rank.repeat(rounds - leap.done, *leap.token_times(leap.done, rounds))
-                leap.done = rounds
+            self._commit(leap, leap.rounds_by(time_ps))
+
+    def _commit(self, leap: Leap, rounds: int) -> None:
+        if rounds > leap.done:
+            for rank in self._busy:
+                rank.repeat(rounds - leap.done, *leap.token_times(leap.done, rounds))
+            leap.done = rounds
+
+    def _warn(self, now_ps: int) -> None:
+        for rank in self.ranks:
+            if rank.before_change is None:  # all have one, or none
+                return
+            rank.before_change(now_ps - 1)
 
     def _wake_at(self, time_ps: int | None) -> None:
         if self._alarm is not None:
@@ -159,8 +179,9 @@ class StepGroup:
                 rank.report_finished()
 
     def _step(self, now_ps: int) -> int | None:
+        self._warn(now_ps)
         if (leap := self._leap) is not None:
-            self.commit(leap.rounds)
+            self._commit(leap, leap.rounds)
             self._steps += leap.rounds
             self._leap, self._queued_ps = None, self._queued_ps and leap.end_ps(leap.rounds)
         while True:

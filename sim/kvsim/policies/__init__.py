@@ -10,7 +10,7 @@ from kvsim.policies._queue import Queue
 from kvsim.policies._ranked import RankedEviction
 from kvsim.policies._ranking import Ranking
 from kvsim.policies._registry import admission, eviction, pair, router
-from kvsim.policies._replica import Replica
+from kvsim.policies._replica import Fleet, Replica
 from kvsim.policies._request import Request
 from kvsim.policies._sent_prompts import SentPrompts
 from kvsim.policies._waiting import TreeNode, Waiting
@@ -18,6 +18,7 @@ from kvsim.policies._waiting import TreeNode, Waiting
 __all__ = [
     "Cache",
     "Engine",
+    "Fleet",
     "PolicyError",
     "Prefix",
     "Queue",

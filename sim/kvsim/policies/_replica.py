@@ -1,5 +1,7 @@
 """What a router sees."""
 
+from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Protocol
 
 from kvsim.policies._request import Request
@@ -35,3 +37,35 @@ class Replica(Protocol):
 
     def offloaded_tokens(self, request: Request) -> int:
         """How many more it could load from its tiers. This is current, whatever `--router-lag-s` is."""
+
+
+class Fleet(Sequence[Replica]):
+    """The replicas, by index. Its methods spare a router the reading of every one for every request.
+
+    A *set* of replicas is an int, whose bit `1 << index` stands for that replica.
+    """
+
+    @abstractmethod
+    def changed(self, *, kv: bool = False) -> list[Replica]:
+        """Those whose counts may differ since the last call, which at first is all. The others have only decoded.
+
+        With `kv`, also those whose `kv_used_tokens` may have fallen. That of the others can rise only while they have
+        requests in flight.
+        """
+
+    @abstractmethod
+    def by_hit(self, request: Request) -> dict[int, int]:
+        """For each value of `cached_tokens(request)`, the set that has it. Call it from the first request on."""
+
+    def members(self, bits: int) -> list[Replica]:
+        """The replicas of a set, by index."""
+        return [self[index] for index in indices(bits)]
+
+
+def indices(bits: int) -> list[int]:
+    found = []
+    while bits:
+        lowest = bits & -bits
+        found.append(lowest.bit_length() - 1)
+        bits ^= lowest
+    return found

@@ -27,6 +27,7 @@ class _LiveReplica(SimulatedReplica):
         costs = StepCosts(run.deployment, overlap=False, prefix_caching=False)  # never used: it takes no step
         super().__init__(env, index, self._shadow.scheduler, costs, leaps=False, on_end=lambda record: None)
         self.sent = self.unanswered = 0
+        self.is_plain = False  # it changes without notice, so it is asked each time
 
     @property
     def in_flight(self) -> int:
@@ -59,6 +60,7 @@ class LiveRouter:
     def route(self, record: Record, in_flight: Sequence[int]) -> int:
         for replica, count in zip(self._replicas, in_flight, strict=True):
             replica.unanswered = count
+            replica.changed.add(replica.index)
         try:
             index = self._router.route(record, self._forest.path(record.position)).index
         except PolicyError as error:

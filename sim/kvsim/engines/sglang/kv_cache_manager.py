@@ -6,7 +6,7 @@ then allocates for the whole batch at once.
 
 from collections.abc import Callable
 
-from kvsim.cache.forest import Path
+from kvsim.cache.forest import Node, Path
 from kvsim.cache.lazy_radix import LazyRadixCache
 from kvsim.cache.memory import Memory
 from kvsim.cache.policy_radix import PolicyRadixCache
@@ -167,6 +167,9 @@ class SglangKVCacheManager(KVCacheManager[SglangRequest]):
 
     def num_matched_tokens(self, path: Path, num_tokens: int) -> int:
         return self.tree_cache.num_cached_tokens(path, num_tokens)
+
+    def next_victims(self, num_tokens: int) -> list[Node] | None:
+        return self.tree_cache.next_victims(num_tokens)
 
     def memory(self) -> Memory:
         return self.tree_cache.memory()

@@ -182,6 +182,9 @@ class VllmKVCacheManager(KVCacheManager[VllmRequest]):
         cached = self.block_pool.num_cached_tokens(path, start, end, frozen=frozen)
         return end if self._hash_lookahead and cached + self.block_size == end else cached
 
+    def next_victims(self, num_tokens: int) -> list[Node] | None:
+        return self.block_pool.next_victims(self._num_blocks(num_tokens))
+
     def memory(self) -> Memory:
         return self.block_pool.memory()
 

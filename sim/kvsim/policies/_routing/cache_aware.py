@@ -1,6 +1,6 @@
-from collections.abc import Sequence
+from kvsim.policies import Fleet, Replica, Request, SentPrompts, require, router
 
-from kvsim.policies import Replica, Request, SentPrompts, require, router
+from ._loads import Loads, first_of, in_flight
 
 
 @router("cache-aware")
@@ -24,15 +24,14 @@ class CacheAware:
         self._abs_threshold = balance_abs_threshold
         self._rel_threshold = balance_rel_threshold
         self._sent = SentPrompts(record_tokens)
+        self._loads = Loads(in_flight)
 
-    def route(self, request: Request, replicas: Sequence[Replica]) -> Replica:
-        loads = [replica.in_flight for replica in replicas]
-        least, most = min(loads), max(loads)
-        chosen = loads.index(least)
+    def route(self, request: Request, replicas: Fleet) -> Replica:
+        self._loads.follow(replicas)
+        least, most = self._loads.order[0][0], self._loads.order[-1][0]
         imbalanced = most - least > self._abs_threshold and most > least * self._rel_threshold
-        if not imbalanced and (matches := self._sent.matches(request, len(replicas))):
-            best = max(reversed(matches), key=matches.__getitem__)
-            if matches[best] > self._cache_threshold * request.prompt_tokens:
-                chosen = best
+        matched, chosen = (0, 0) if imbalanced else self._sent.longest(request, len(replicas))
+        if matched <= self._cache_threshold * request.prompt_tokens:
+            chosen = first_of(self._loads.least)
         self._sent.add(request, chosen)
         return replicas[chosen]

@@ -1,13 +1,12 @@
 import math
-from collections.abc import Sequence
 from random import Random
 
-from kvsim.policies import Replica, Request, SentPrompts, require, router
+from kvsim.policies import Fleet, Replica, Request, SentPrompts, require, router
 
-from ._costs import cheapest
+from ._loads import Load, Loads, any_of
 
-Scores = dict[int, float]
-"""Scores from 0 to 1, by replica. A replica that is missing scores 0."""
+Scores = list[tuple[float, int]]
+"""Scores from 0 to 1, each with the set of the replicas that have it."""
 
 
 @router("scorers")
@@ -41,43 +40,53 @@ class Scorers:
         self._sees_caches = bool(prefix or cold) and not estimated
         self._last_cold: dict[int, int] = {}
         self._random = Random(seed)
+        self._loads = Loads(self._load, reads_kv=kv > 0)
 
-    def route(self, request: Request, replicas: Sequence[Replica]) -> Replica:
-        if self._sees_caches:
-            prefixes = _spread({r.index: tokens for r in replicas if (tokens := r.cached_tokens(request))})
-        else:
-            prefixes = _matched_shares(self._sent, request, len(replicas))
-        scorers = (
-            prefixes,
-            _spread({replica.index: -replica.waiting for replica in replicas}),
-            {replica.index: 1 - replica.kv_used_tokens / replica.kv_tokens for replica in replicas},
-            _matched_shares(self._sent_to_host, request, len(replicas)),
-            {} if prefixes else self._longest_since_cold(len(replicas)),
-        )
-        costs = [0.0] * len(replicas)
-        for weight, scores in zip(self._weights, scorers, strict=True):
-            for index, score in scores.items():
-                costs[index] -= weight * score
-        chosen = cheapest(costs, self._random)
-        for record in filter(None, (self._sent, self._sent_to_host)):
-            record.add(request, chosen)
-        if not prefixes:
+    def route(self, request: Request, replicas: Fleet) -> Replica:
+        prefix_weight, queue_weight, kv_weight, host_weight, cold_weight = self._weights
+        self._loads.follow(replicas)
+        shortest, longest = self._loads.order[0][0], self._loads.order[-1][0]
+
+        def cost(load: Load, scores: tuple[float, float, float]) -> float:
+            prefix, host, cold = scores
+            queue = (longest - load[0]) / (longest - shortest) if longest > shortest else 1.0
+            score = prefix_weight * prefix + queue_weight * queue + kv_weight * (1 - load[1])
+            return -(score + host_weight * host + cold_weight * cold)
+
+        count = len(replicas)
+        prefixes = _spread(replicas.by_hit(request)) if self._sees_caches else _shares(self._sent, request, count)
+        is_cold = cold_weight > 0 and not prefixes[0][0]
+        hosts = _shares(self._sent_to_host, request, count)
+        colds = self._longest_since_cold(count) if is_cold else [(0.0, (1 << count) - 1)]
+        groups = [
+            ((p, h, c), bits) for p, ps in prefixes for h, hs in hosts for c, cs in colds if (bits := ps & hs & cs)
+        ]
+        chosen = any_of(self._loads.cheapest(replicas, groups, cost), self._random)
+        for record in (self._sent, self._sent_to_host):
+            if record:
+                record.add(request, chosen)
+        if is_cold:
             self._last_cold[chosen] = request.index
         return replicas[chosen]
 
-    def _longest_since_cold(self, replicas: int) -> Scores:
-        oldest_first = sorted(range(replicas), key=lambda index: self._last_cold.get(index, -1))
-        return _spread({index: -rank for rank, index in enumerate(oldest_first)})
+    def _load(self, replica: Replica) -> Load:
+        return replica.waiting, replica.kv_used_tokens / replica.kv_tokens if self._weights[2] else 0.0
+
+    def _longest_since_cold(self, count: int) -> Scores:
+        oldest_first = sorted(range(count), key=lambda index: self._last_cold.get(index, -1))
+        return [((count - 1 - rank) / max(count - 1, 1), 1 << index) for rank, index in enumerate(oldest_first)]
 
 
-def _matched_shares(record: SentPrompts | None, request: Request, replicas: int) -> Scores:
+def _shares(record: SentPrompts | None, request: Request, count: int) -> Scores:
+    """The share of the prompt that the record matches, highest first."""
     if record is None:
-        return {}
-    compared = record.compared_tokens(request)
-    return {index: tokens / compared for index, tokens in record.matches(request, replicas).items()}
+        return [(0.0, (1 << count) - 1)]
+    compared, groups = record.compared_tokens(request), record.by_match(request, count)
+    return [(tokens / compared, groups[tokens]) for tokens in sorted(groups, reverse=True)]
 
 
-def _spread(values: dict[int, int]) -> Scores:
-    """The lowest becomes 0 and the highest 1. If all are equal, all become 1."""
-    low, high = min(values.values(), default=0), max(values.values(), default=0)
-    return {index: (value - low) / (high - low) if high > low else 1.0 for index, value in values.items()}
+def _spread(by_hit: dict[int, int]) -> Scores:
+    """Highest first. Of the hits, the longest becomes 1 and the shortest 0, unless all are equal. A miss is 0."""
+    hits = sorted(by_hit, reverse=True)
+    high, low = hits[0], hits[-2] if len(hits) > 1 and not hits[-1] else hits[-1]
+    return [((hit - low) / (high - low) if hit > low else float(0 < hit == high), by_hit[hit]) for hit in hits]

@@ -1,6 +1,4 @@
-from collections.abc import Sequence
-
-from kvsim.policies import Replica, Request, router
+from kvsim.policies import Fleet, Replica, Request, router
 
 from .least_loaded import LeastLoaded
 
@@ -13,7 +11,7 @@ class Session:
         self._first = LeastLoaded()
         self._homes: dict[str, int] = {}
 
-    def route(self, request: Request, replicas: Sequence[Replica]) -> Replica:
+    def route(self, request: Request, replicas: Fleet) -> Replica:
         if request.session is None:
             return self._first.route(request, replicas)
         if self._homes.get(request.session, len(replicas)) >= len(replicas):  # it is new, or its replica has failed
