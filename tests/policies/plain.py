@@ -121,3 +121,31 @@ def dlpm(rows, deficits, quantum):
         left.remove(row)
         deficits[row.request.tenant] -= row.uncached
         yield row
+
+
+class ActiveSessions:
+    """A policy that sorts the queue in each cycle."""
+
+    def __init__(self):
+        self.paused = {}
+
+    def on_admit(self, request, cached_tokens, now_s):
+        self.paused.pop(request.session, None)
+
+    def on_finish(self, request, now_s):
+        if request.session is not None:
+            self.paused[request.session] = now_s + 0.2, request.prompt_tokens + request.generated_tokens
+
+    def order(self, queue):
+        def cost(request):
+            uncached = request.prompt_tokens + request.generated_tokens - request.cached_tokens
+            return (0, uncached) if request.session in self.paused else (1, uncached + 500 * request.arrival_s)
+
+        self.paused = {session: pause for session, pause in self.paused.items() if pause[0] > queue.now_s}
+        queue.ask_again_at(min((until_s for until_s, _ in self.paused.values()), default=math.inf))
+        room = 0.9 * queue.kv_tokens - sum(tokens for _, tokens in self.paused.values())
+        room -= sum(request.prompt_tokens for request in queue.running)
+        for request in sorted(queue, key=cost):
+            if request.session not in self.paused and (room := room - request.prompt_tokens) < 0:
+                return
+            yield request

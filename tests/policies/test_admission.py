@@ -1,6 +1,7 @@
 """The admission policies against their rules written plainly, and on small cases."""
 
 from collections import Counter
+from functools import partial
 from itertools import islice, product
 from random import Random
 
@@ -8,8 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import kvsim
 from policies import plain
 from policies.bench import Bench, histories, spell
+from scenarios import random_settings, random_trace
 
 worlds = given(seed=st.integers(), block_tokens=st.sampled_from([1, 5, 16]), by_piece=st.booleans())
 
@@ -160,3 +163,11 @@ def test_vtc_gives_a_returning_tenant_no_credit_for_its_absence(served):
     for tenant in ["back"] * 4 + ["steady"] * 4:
         bench.arrive("b", tenant=tenant)
     assert Counter(request.tenant for request in bench.serve(4)) == {"steady": 2, "back": 2}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_active_sessions_follows_its_rule(seed):
+    rng = Random(seed)
+    run = partial(kvsim.run, random_trace(rng, 60), **random_settings(rng), expected_error=False)
+    built_in, stated = (run(admission=one).requests for one in ("active-sessions:active_s=0.2", plain.ActiveSessions))
+    assert built_in.equals(stated)

@@ -255,6 +255,11 @@ class RadixCache:
             node.in_heap = True
             heappush(self._heap, (self._key(node), next(self._time), node))
 
+    def child_key(self, node: RadixNode, path: Path) -> Node | None:
+        """The key of the child that would go on with `path`, or None if too little of that is left for a page."""
+        num_tokens = node.end + self.page_size + self.shift
+        return path[_index_of(path, num_tokens, node.last)] if num_tokens <= path[-1].end else None
+
     def walk(self, path: Path, num_tokens: int, node: RadixNode) -> tuple[RadixNode, int]:
         """Walk down from `node`. Returns the deepest node that the first `num_tokens` enter, and how many match."""
         span, index = self.page_size + self.shift, node.last

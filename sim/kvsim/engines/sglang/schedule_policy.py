@@ -1,11 +1,10 @@
-"""The waiting queue under SGLang's own `--schedule-policy`. Its lookups split nodes and refresh their recency."""
+"""The waiting queue under SGLang's own `fcfs` and `lpm`. Its lookups split nodes and refresh their recency."""
 
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from kvsim.cache.forest import Node
-from kvsim.cache.radix import RadixNode
 from kvsim.engines.request_queue import FcfsRequestQueue
 from kvsim.engines.sglang.bounded_lpm import BOUNDED_LPM_REQUESTS, reuse_is_at_risk
 from kvsim.engines.sglang.config import SglangConfig
@@ -40,8 +39,6 @@ class SchedulePolicy(FcfsRequestQueue[SglangRequest]):
             head = [self._requests.popleft() for _ in range(self._num_bounded)]
             self._touch_waiting_prefixes()
             self._requests.extendleft(reversed(self._by_longest_prefix(head)))
-        elif self._name == "dfs-weight":
-            self._requests = deque(self._by_dfs_weight())
         elif self._name == "lpm" and len(self._requests) <= _MATCH_AT_MOST:
             self._requests = deque(self._by_longest_prefix(self._requests))
         else:
@@ -92,22 +89,3 @@ class SchedulePolicy(FcfsRequestQueue[SglangRequest]):
                     ranks[request] = 1  # to the back: an earlier request is about to compute its prefix
                 uncached_starts.add(start)
         return sorted(ranks, key=ranks.__getitem__)
-
-    def _by_dfs_weight(self) -> list[SglangRequest]:
-        ending: defaultdict[RadixNode, list[SglangRequest]] = defaultdict(list)
-        for request in self._requests:
-            ending[self._match_prefix(request.path, request.num_tokens)].append(request)
-        weights: Counter[RadixNode] = Counter()
-        for end, requests in ending.items():
-            node: RadixNode | None = end
-            while node is not None:
-                weights[node] += len(requests)
-                node = node.parent
-        # Heavier children go first, and a node's own requests last. Building the list backwards needs no recursion.
-        backwards: list[SglangRequest] = []
-        stack = [self._manager.tree_cache.root]
-        while stack:
-            node = stack.pop()
-            backwards += reversed(ending.get(node, ()))
-            stack += sorted((c for c in node.children.values() if c in weights), key=lambda c: -weights[c])
-        return backwards[::-1]

@@ -8,6 +8,7 @@ from kvsim.engines.acceptance import Acceptance
 from kvsim.engines.output import SchedulerOutput, StepOutput
 from kvsim.engines.scheduler import Plugins, Scheduler
 from kvsim.engines.sglang.config import SglangConfig, SglangMambaConfig, SglangWindowConfig
+from kvsim.engines.sglang.dfs_weight import DfsWeightQueue
 from kvsim.engines.sglang.kv_cache_manager import SglangKVCacheManager
 from kvsim.engines.sglang.mamba_manager import MambaKVCacheManager
 from kvsim.engines.sglang.new_token_ratio import NewTokenRatio
@@ -42,6 +43,8 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
         self._retries_when_full = isinstance(config, SglangWindowConfig)  # since decoding frees window slots
         if self._policy_queue is not None:
             self.waiting = self._policy_queue
+        elif config.schedule_policy == "dfs-weight" and config.prefix_caching:
+            self.waiting = DfsWeightQueue(self.kv_cache_manager, is_hybrid=config.is_hybrid)
         else:
             self.waiting = SchedulePolicy(config, self.kv_cache_manager, own_eviction=plugins.eviction is None)
         self.running: list[SglangRequest] = []

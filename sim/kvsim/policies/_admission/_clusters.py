@@ -3,7 +3,6 @@
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 
 from kvsim.policies import TreeNode, Waiting
 
@@ -11,21 +10,9 @@ from ._sections import HEAD_TOKENS
 from ._walks import by_arrival, upwards
 
 
-def by_length(request: Waiting) -> tuple[int, int]:
-    return -request.prompt_tokens, request.index
-
-
 def head(request: Waiting) -> Hashable:
     """A key that is equal for prompts that share more than their first `HEAD_TOKENS` tokens."""
     return request.prefix_key(HEAD_TOKENS + 1)
-
-
-@dataclass(slots=True)
-class Own:
-    """The requests whose cluster is one node, which leaves out those of the clusters below it."""
-
-    oldest_first: list[Waiting] = field(default_factory=list)
-    longest_first: list[Waiting] = field(default_factory=list)
 
 
 Rank = tuple[int, int, TreeNode]
@@ -34,8 +21,8 @@ Rank = tuple[int, int, TreeNode]
 
 class Clusters:
     def __init__(self) -> None:
-        self.own: defaultdict[TreeNode | None, Own] = defaultdict(Own)
-        """By cluster. The requests that share nothing with another are under None."""
+        self.own: defaultdict[TreeNode | None, list[Waiting]] = defaultdict(list)
+        """By cluster, oldest first, and without those of the clusters below. What shares nothing is under None."""
         self.ranked: list[Rank] = []
         """The clusters that have requests of their own, in ascending order."""
         self.ranked_by_head: dict[Hashable, list[Rank]] = {}
@@ -76,7 +63,7 @@ class Clusters:
                     del alike[bisect_left(alike, rank[:2])]
         for node in path:
             if node in self.own:
-                rank = self.ranks[node] = (-node.depth * node.count, self.own[node].oldest_first[0].index, node)
+                rank = self.ranks[node] = (-node.depth * node.count, self.own[node][0].index, node)
                 insort(self.ranked, rank)
                 if node.depth > HEAD_TOKENS:
                     insort(alike, rank)
@@ -86,14 +73,12 @@ class Clusters:
     def _file(self, request: Waiting) -> None:
         cluster = request.cluster
         self._filed[request] = cluster, request.node
-        insort(self.own[cluster].oldest_first, request, key=by_arrival)
-        insort(self.own[cluster].longest_first, request, key=by_length)
+        insort(self.own[cluster], request, key=by_arrival)
 
     def _unfile(self, request: Waiting) -> TreeNode:
         cluster, end = self._filed.pop(request)
         own = self.own[cluster]
-        del own.oldest_first[bisect_left(own.oldest_first, request.index, key=by_arrival)]
-        del own.longest_first[bisect_left(own.longest_first, by_length(request), key=by_length)]
-        if not own.oldest_first:
+        del own[bisect_left(own, request.index, key=by_arrival)]
+        if not own:
             del self.own[cluster]
         return end

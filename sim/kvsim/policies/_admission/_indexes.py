@@ -3,6 +3,7 @@
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 from heapq import merge
+from operator import itemgetter
 from typing import Any, Protocol
 
 from kvsim.policies import TreeNode, Waiting
@@ -66,18 +67,19 @@ class SortedMembers:
 
 
 class ByLength(SortedMembers):
-    def __init__(self) -> None:
-        super().__init__(lambda request: (num_tokens(request), request.index))
+    def __init__(self, tokens_per_s: float = 0.0) -> None:
+        """A request counts as that much shorter for each second that it has waited."""
+        super().__init__(lambda request: (num_tokens(request) + tokens_per_s * request.arrival_s, request.index))
+        self._tokens_per_s = tokens_per_s
 
     def least_uncached_first(self, root: TreeNode) -> Iterator[Waiting]:
         """A request is listed under each cached node on its path. It comes first under the one that gives its hit."""
-        return once_each(
-            request for _, _, request in merge(*map(self._uncached, cached_nodes(root)), key=lambda e: e[:2])
-        )
+        return once_each(map(itemgetter(2), merge(*map(self._uncached, cached_nodes(root)), key=itemgetter(0, 1))))
 
-    def _uncached(self, node: TreeNode) -> Iterator[tuple[int, int, Waiting]]:
+    def _uncached(self, node: TreeNode) -> Iterator[tuple[float, int, Waiting]]:
         cached = node.cached_tokens
-        return ((num_tokens(request) - cached, request.index, request) for request in self.of(node))
+        for request in self.of(node):
+            yield num_tokens(request) - cached + self._tokens_per_s * request.arrival_s, request.index, request
 
 
 def num_tokens(request: Waiting) -> int:

@@ -1,19 +1,20 @@
 """PEEK's two lanes for one cycle: two orders of the whole queue, from which it picks in turn.
 
 Lane A favours large clusters with cached prefixes, and lane B favours the oldest requests. Both go section by section.
-Each is produced only as far as it is read, since engines admit few requests at a time.
+Each is produced only as far as it is read, since engines admit few requests at a time. Without `group_major`, lane A
+is in `_scores.py`.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from heapq import heappop, heappush, merge
-from itertools import chain
+from itertools import chain, filterfalse
 
 from kvsim.policies import Queue, TreeNode, Waiting
 
 from ._clusters import Clusters, Rank, head
 from ._sections import HEAD_TOKENS, QueueSection, Sections
-from ._walks import by_arrival, cached_nodes, oldest_first, upwards
+from ._walks import by_arrival, cached_nodes, oldest_first
 
 
 class Lanes:
@@ -35,20 +36,14 @@ class Lanes:
         """Lane B: the oldest request first."""
         yield from oldest_first(self._warm)
         for section in (QueueSection.PIONEER, QueueSection.SIBLING):
-            yield from (request for request in self._queue if self._sections.of(request) is section)
-
-    def by_request(self) -> Iterator[Waiting]:
-        """Lane A: the request with the highest score first."""
-        for section in QueueSection:
-            clusters = [None, *(cluster for _, _, cluster in self._ranked(section))]
-            yield from (entry[-1] for entry in merge(*(self._scored(cluster, section) for cluster in clusters)))
+            yield from self._sections.only(section, self._queue)
 
     def by_group(self) -> Iterator[Waiting]:
         """Lane A with `group_major`: the best cluster first, and all of its requests together."""
         for section in QueueSection:
             for cluster in self._groups(section):
                 ahead = sorted(self._ahead[cluster], key=lambda r: (-r.cached_tokens, r.index))
-                yield from self._members(cluster, section, ahead, self._clusters.own[cluster].oldest_first)
+                yield from self._members(cluster, section, ahead)
             yield from self._oldest_members(None, section)
 
     def _groups(self, section: QueueSection) -> Iterator[TreeNode]:
@@ -75,29 +70,18 @@ class Lanes:
         shallow = sorted(clusters.ranks[cluster] for cluster in above if cluster and cluster.depth <= HEAD_TOKENS)
         return merge(shallow, *(clusters.ranked_by_head.get(one, ()) for one in heads))
 
-    def _scored(self, cluster: TreeNode | None, section: QueueSection) -> Iterator[tuple[int, int, int, int, Waiting]]:
-        """Within a cluster, scores differ only by the length of each request's own edge."""
-        ahead = sorted(self._ahead[cluster], key=lambda r: (-r.cached_tokens, -r.prompt_tokens, r.index))
-        shared, size = 0, cluster.count if cluster else 1
-        members = self._members(cluster, section, ahead, self._clusters.own[cluster].longest_first)
-        for node in upwards(cluster):
-            if node.parent is not None:
-                shared += (node.count - 1) * (node.depth - node.parent.depth)
-        return ((-r.cached_tokens, -shared - r.prompt_tokens, -size, r.index, r) for r in members)
-
     def _oldest_members(self, cluster: TreeNode | None, section: QueueSection) -> Iterator[Waiting]:
         if section is QueueSection.WARM and not _is_warm(cluster):
             return iter(sorted((r for r in self._ahead[cluster] if r.cached_tokens > HEAD_TOKENS), key=by_arrival))
-        return self._members(cluster, section, [], self._clusters.own[cluster].oldest_first)
+        return self._members(cluster, section, [])
 
-    def _members(
-        self, cluster: TreeNode | None, section: QueueSection, ahead: list[Waiting], own: list[Waiting]
-    ) -> Iterator[Waiting]:
+    def _members(self, cluster: TreeNode | None, section: QueueSection, ahead: list[Waiting]) -> Iterator[Waiting]:
         """The cluster's requests that are in the section, those of `ahead` first.
 
-        A cluster's `own` requests can be many. They are not searched if the section can hold none of them, or only one.
+        A cluster's own requests can be many. They are not searched if the section can hold none of them, or only one.
         """
-        candidates: Iterable[Waiting] = chain(ahead, (r for r in own if r not in ahead)) if ahead else own
+        own = self._clusters.own[cluster]
+        candidates: Iterable[Waiting] = chain(ahead, filterfalse(ahead.__contains__, own)) if ahead else own
         if _is_warm(cluster):
             return iter(candidates if section is QueueSection.WARM else ())
         if section is QueueSection.WARM:
@@ -105,7 +89,7 @@ class Lanes:
         elif section is QueueSection.PIONEER and cluster is not None and cluster.depth >= HEAD_TOKENS:
             pioneer = self._sections.pioneer(cluster)
             return iter([pioneer] if pioneer and pioneer.cluster is cluster else ())
-        return (request for request in candidates if self._sections.of(request) is section)
+        return self._sections.only(section, candidates)
 
 
 def _is_warm(cluster: TreeNode | None) -> bool:

@@ -5,11 +5,12 @@ from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
 from heapq import merge
 from itertools import chain, takewhile
+from operator import itemgetter
 from typing import NamedTuple
 
 from kvsim.policies import TreeNode, Waiting
 
-from ._walks import cached_nodes, upwards
+from ._walks import cached_nodes, touched
 
 _LARGEST_EXPONENT = 600.0  # sums of such weights stay finite
 
@@ -84,9 +85,14 @@ class Ratios:
             self._lift(part)
             if isinstance(part, Waiting):
                 if part in self._ends and part.node in frontiers:
-                    self._place(part, frontiers[part.node], [self._alone(part)])
-            elif part.parent in frontiers and part not in frontiers and (part.ending or len(part.children) > 1):
-                self._place(part, frontiers[part.parent], self._solve(part))
+                    self._place(part, frontiers[part.node], [self._alone(part, 0)])
+            elif (
+                part.parent
+                and part.parent in frontiers
+                and part not in frontiers
+                and (part.ending or len(part.children) > 1)
+            ):
+                self._place(part, frontiers[part.parent], self._solve(part, part.parent))
         stale.clear()
         unpaid = sum([_unpaid_tokens(node) for node, frontier in frontiers.items() if frontier.bundles])
         return unpaid + sum([f.cost for f in frontiers.values()]) - len(self._ends) * self.scale.fixed_tokens
@@ -98,15 +104,12 @@ class Ratios:
             if frontier.bundles and (node.cached_tokens or not only_warm):
                 line = _paid(_unpaid_tokens(node), frontier.bundles)
                 lines.append(_warm_head(line, node.cached_tokens) if only_warm else line)
-        return (request for bundle in merge(*lines) for request in bundle[-1])
+        return chain.from_iterable(map(itemgetter(-1), merge(*lines)))
 
     def _touch(self, request: Waiting, end: TreeNode) -> None:
-        """A node with two children may have just been split off above one, and one with a single child merged."""
         self._stale[request] = None
-        for node in upwards(end):
+        for node in touched(end):
             self._stale[node] = None
-            if len(node.children) <= 2:
-                self._stale.update(dict.fromkeys(node.children))
 
     def _lift(self, part: _Part) -> None:
         if home := self._homes.pop(part, None):
@@ -117,30 +120,33 @@ class Ratios:
     def _place(self, part: _Part, home: _Frontier, bundles: list[Bundle]) -> None:
         self._homes[part], home.parts[part] = home, bundles
         for bundle in bundles:
-            insort(home.bundles, bundle, key=_rank)
+            insort(home.bundles, bundle)
             home.cost += bundle[3]
 
-    def _solve(self, top: TreeNode) -> list[Bundle]:
+    def _solve(self, top: TreeNode, parent: TreeNode) -> list[Bundle]:
         """For a subtree that has nothing cached."""
+        if len(top.members) == 1:
+            return [self._alone(top.members[0], top.depth - parent.depth)]
         answer: list[Bundle] = []
-        unsolved: list[tuple[TreeNode, list[Bundle], list[Bundle]]] = [(top, [], answer)]
-        for node, below, _ in unsolved:
-            unsolved += [(child, [], below) for child in node.children]
-        for node, below, above in reversed(unsolved):
-            below += map(self._alone, node.ending)
+        unsolved: list[tuple[TreeNode, int, list[Bundle], list[Bundle]]] = [(top, parent.depth, [], answer)]
+        for node, _, below, _ in unsolved:
+            for child in node.children:
+                if len(child.members) == 1:
+                    below.append(self._alone(child.members[0], child.depth - node.depth))
+                else:
+                    unsolved.append((child, node.depth, [], below))
+        for node, start, below, above in reversed(unsolved):
+            for request in node.ending:
+                below.append(self._alone(request, 0))
             below.sort()
-            above += _paid(node.depth - (node.parent.depth if node.parent else 0), below)
+            above += _paid(node.depth - start, below)
         return answer
 
-    def _alone(self, request: Waiting) -> Bundle:
+    def _alone(self, request: Waiting, own_tokens: int) -> Bundle:
         origin_s, tau_s, fixed_tokens = self.scale
         weight = math.exp(min((origin_s - request.arrival_s) / tau_s, _LARGEST_EXPONENT))
-        cost = fixed_tokens + request.generated_tokens
+        cost = fixed_tokens + request.generated_tokens + own_tokens
         return -weight / cost, request.index, weight, cost, (request,)
-
-
-def _rank(bundle: Bundle) -> tuple[float, int]:
-    return bundle[:2]
 
 
 def _unpaid_tokens(node: TreeNode) -> int:
@@ -165,5 +171,5 @@ def _paid(tokens: int, bundles: list[Bundle]) -> Iterable[Bundle]:
         _, _, more_weight, more_cost, members = bundles[taken]
         weight, cost, taken = weight + more_weight, cost + more_cost, taken + 1
         requests += members
-    rest = (bundles[place] for place in range(taken, len(bundles)))
+    rest = map(bundles.__getitem__, range(taken, len(bundles)))
     return chain([(-weight / cost, first, weight, cost, tuple(requests))], rest)

@@ -33,13 +33,22 @@ class Sections:
             return QueueSection.PIONEER
         return QueueSection.SIBLING
 
+    def only(self, section: QueueSection, requests: Iterable[Waiting]) -> Iterator[Waiting]:
+        for request in requests:
+            if self.of(request) is section:
+                yield request
+
     def pioneer(self, node: TreeNode) -> Waiting | None:
         """The oldest cold request with the same first tokens as that node."""
         while node.parent is not None and node.parent.depth >= HEAD_TOKENS:
             node = node.parent
         if node not in self._pioneers:
-            self._pioneers[node] = next((r for r in node.members if r.cached_tokens <= HEAD_TOKENS), None)
+            self._pioneers[node] = next(filter(_is_cold, node.members), None)
         return self._pioneers[node]
+
+
+def _is_cold(request: Waiting) -> bool:
+    return request.cached_tokens <= HEAD_TOKENS
 
 
 def siblings_last(requests: Iterable[Waiting]) -> Iterator[Waiting]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from heapq import merge
-from itertools import groupby
+from itertools import chain, filterfalse, groupby
 from operator import attrgetter
 
 from kvsim.policies import TreeNode, Waiting
@@ -30,13 +30,26 @@ def upwards(node: TreeNode | None) -> Iterator[TreeNode]:
         node = node.parent
 
 
+def touched(end: TreeNode) -> dict[TreeNode, None]:
+    """The nodes whose members or parent may have changed, when a request has joined or left the path to `end`.
+
+    A node with two children may have just been split off above one, and one with a single child merged.
+    """
+    nodes: dict[TreeNode, None] = {}
+    for node in upwards(end):
+        nodes[node] = None
+        if len(node.children) <= 2:
+            nodes.update(dict.fromkeys(node.children))
+    return nodes
+
+
 def oldest_first(nodes: Iterable[TreeNode]) -> Iterator[Waiting]:
     return merge(*(node.members for node in nodes), key=by_arrival)
 
 
 def longest_hit_first(root: TreeNode) -> Iterator[Waiting]:
     """Ties go by arrival."""
-    return once_each(request for level in hit_levels(root) for request in oldest_first(level))
+    return once_each(chain.from_iterable(map(oldest_first, hit_levels(root))))
 
 
 def once_each(requests: Iterable[Waiting]) -> Iterator[Waiting]:
@@ -49,9 +62,9 @@ def once_each(requests: Iterable[Waiting]) -> Iterator[Waiting]:
 
 def take_turns(turns: Iterable[Iterator[Waiting]]) -> Iterator[Waiting]:
     """At each turn, that lane gives its first request that no lane has given. Every lane holds all the requests."""
-    picked = set()
+    picked: set[Waiting] = set()
     for lane in turns:
-        request = next((request for request in lane if request not in picked), None)
+        request = next(filterfalse(picked.__contains__, lane), None)
         if request is None:
             return
         picked.add(request)

@@ -5,6 +5,7 @@ from kvsim.policies import Queue, Waiting, admission, require
 from ._clusters import Clusters
 from ._indexes import Indexed
 from ._lanes import Lanes
+from ._scores import ScoredClusters
 from ._walks import take_turns
 
 _ROUNDING = 1e-9  # shares of 0.7 and 0.3 must tie at the tenth pick
@@ -18,14 +19,13 @@ class Clpm(Indexed):
         self, group_major: bool = False, dynamic_lane: bool = False, share: float = 0.7, guard: bool = True
     ) -> None:
         require(0 <= share <= 1, "share must be from 0 to 1")
-        self._group_major = group_major
         self._dynamic_lane = dynamic_lane
         self._guard = guard
         self._age_share = 1 - share
-        self._index: Clusters = Clusters()
+        self._index: Clusters = Clusters() if group_major else ScoredClusters()
 
     def order(self, queue: Queue) -> Iterable[Waiting]:
-        singletons = self._index.own[None].oldest_first
+        singletons = self._index.own[None]
         if self._dynamic_lane:
             wait_s = queue.now_s - singletons[0].arrival_s if singletons else 0.0
             target = 0.15 + 0.5 * len(singletons) / len(queue) + 0.3 * min(1.0, wait_s / 2.0)
@@ -33,7 +33,7 @@ class Clpm(Indexed):
         if self._guard and len(singletons) == len(queue):
             return iter(queue)
         lanes = Lanes(queue, self._index)
-        lane_a = lanes.by_group() if self._group_major else lanes.by_request()
+        lane_a = self._index.by_request(queue.tree) if isinstance(self._index, ScoredClusters) else lanes.by_group()
         return take_turns(_stride(lane_a, lanes.by_age(), self._age_share))
 
 

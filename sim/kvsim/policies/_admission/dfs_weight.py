@@ -1,4 +1,6 @@
 from collections.abc import Iterable, Iterator
+from itertools import chain
+from operator import attrgetter
 
 from kvsim.policies import Queue, TreeNode, Waiting, admission
 
@@ -10,7 +12,7 @@ class DfsWeight:
     """Go depth first through the cache, into the subtree with the most waiting requests first."""
 
     def order(self, queue: Queue) -> Iterable[Waiting]:
-        return once_each(request for node in _children_first(queue.tree) for request in node.members)
+        return once_each(chain.from_iterable(map(attrgetter("members"), _children_first(queue.tree))))
 
 
 def _children_first(root: TreeNode) -> Iterator[TreeNode]:

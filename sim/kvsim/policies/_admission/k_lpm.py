@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import count
 
 from kvsim.policies import Queue, Waiting, admission, require
@@ -20,4 +20,8 @@ class KLpm:
 
     def order(self, queue: Queue) -> Iterable[Waiting]:
         oldest, longest = iter(queue), longest_hit_first(queue.tree)
-        return take_turns(longest if turn % self._k else oldest for turn in count(self._admitted))
+        return take_turns(self._turns(oldest, longest))
+
+    def _turns(self, oldest: Iterator[Waiting], longest: Iterator[Waiting]) -> Iterator[Iterator[Waiting]]:
+        for turn in count(self._admitted):
+            yield longest if turn % self._k else oldest
