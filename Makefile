@@ -11,17 +11,24 @@ MOONCAKE ?= $(TRACES)/mooncake/conversation_trace.jsonl
 
 .PHONY: install demo lint test pins doc-examples lock install-check test-oldest notebooks
 
-install: .venv/.installed
+install: .venv/.compiled
 
 # Every extra but those that need PyTorch or Jupyter.
 .venv/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(PIP) --editable ".[dask,live,parquet,text]"
+	KVSIM_COMPILED=0 $(PIP) --editable ".[dask,live,parquet,text]"
 	$(BIN)/python -m compileall -q traces sim validate
 	touch $@
 
+# After an edit to one of these, kvsim runs as plain Python until it is compiled again.
+CORE := $(wildcard sim/kvsim/*.py) $(shell find $(addprefix sim/kvsim/,cache engines fleet hardware policies tiers) -name '*.py')
+
+.venv/.compiled: .venv/.installed $(CORE)
+	$(PIP) --no-deps --editable .
+	touch $@
+
 .venv/.dev: .venv/.installed
-	$(PIP) --editable ".[dev]"
+	KVSIM_COMPILED=0 $(PIP) --editable ".[dev]"
 	touch $@
 
 demo: install
@@ -33,7 +40,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/mypy
 
-test: lint
+test: lint install
 	$(BIN)/pytest -n 2 --dist worksteal
 
 pins: install

@@ -1,4 +1,4 @@
-"""Compiles the simulator's loop with mypyc, unless that is done already, and prints the folder that holds it.
+"""Compiles the simulator's loop with mypyc, unless that is done already, and prints the name of that build.
 
 `hatch_build.py` runs this in every install. It needs mypy, setuptools and a C compiler.
 """
@@ -61,7 +61,6 @@ def build(scratch: Path) -> Path:
     shutil.copytree(PACKAGE, scratch / "kvsim", ignore=shutil.ignore_patterns(BUILDS.name, "__pycache__"))
     arguments = [*_MYPY_FLAGS, *(str(file.relative_to(PACKAGE.parent)) for file in sources())]
     with chdir(scratch), redirect_stdout(sys.stderr):
-        # Higher levels take twice as long to compile, and run no faster.
         extensions = mypycify(arguments, opt_level="1", debug_level="0", multi_file=True, group_name="kvsim_core")
         distribution = Distribution({"ext_modules": extensions, "cmdclass": {"build_ext": _BuildOnAllCores}})
         distribution.run_command("build_ext")
@@ -79,7 +78,7 @@ def main() -> None:
             shutil.rmtree(BUILDS, ignore_errors=True)
             BUILDS.mkdir()
             Path(shutil.move(built, BUILDS / "partial")).rename(target)
-    print(target)
+    print(target.name)
 
 
 if __name__ == "__main__":

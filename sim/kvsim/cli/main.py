@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from kvsim import __version__, _compiled
 from kvsim.cli import commands
 from kvsim.cli.command import Command
 from kvsim.harness import ServerError
@@ -21,12 +23,23 @@ from kvsim_traces.errors import InputError
 _OBJECTS_PER_COLLECTION = 10**6  # At Python's 700, a run spends 10% of its time looking for garbage that is not there.
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvsim {__version__}, {'compiled' if _compiled.is_in_use() else 'plain Python'}")
+        raise typer.Exit
+
+
+_VersionFlag = Annotated[
+    bool, typer.Option("--version", callback=_print_version, help="Print the version, and whether it is compiled.")
+]
+
+
 def build_app(words: Sequence[str] = ()) -> typer.Typer:
     """`words` are the command line's, which say which command has to be loaded."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
     @app.callback()
-    def kvsim() -> None:
+    def kvsim(version: _VersionFlag = False) -> None:
         """Simulate KV caching and scheduling in vLLM and SGLang."""
 
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
@@ -86,3 +99,5 @@ def main() -> None:
     except (InputError, ServerError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 4)
+    finally:
+        gc.freeze()  # or Python looks through all of a run's objects for garbage as it exits

@@ -13,6 +13,7 @@ from kvsim.engines.acceptance import Acceptance
 from kvsim.engines.kv_cache_manager import KVCacheManager
 from kvsim.engines.output import R, SchedulerOutput, StepOutput
 from kvsim.engines.request_queue import PolicyRequestQueue, RequestQueue
+from kvsim.hardware.lines import UNLIMITED_STEPS
 from kvsim.policies._engine import PrefillCurve
 from kvsim.policies._host import PolicyHost
 from kvsim.policies._live_prefix import PoolStore
@@ -142,7 +143,9 @@ class Scheduler(ABC, Generic[R, M]):
         if self.acceptance:
             is_steady = not in_flight or in_flight.drafts == scheduled.drafts
             return self._num_repeats_with_drafts(decodes, self.acceptance) if is_steady else 0
-        wanted = min([request.num_final_tokens - request.num_tokens for request in decodes]) - 1 - self.overlap
+        wanted = UNLIMITED_STEPS
+        for request in decodes:
+            wanted = min(wanted, request.num_final_tokens - request.num_tokens - 1 - self.overlap)
         return self._num_tokens_that_fit(decodes, wanted) if wanted > 0 else 0
 
     def note_tokens(self, decodes: list[R], first_ps: int, last_ps: int, longest_gap_ps: int) -> None:
@@ -209,8 +212,8 @@ class Scheduler(ABC, Generic[R, M]):
 
     def _max_tokens(self, record: Record) -> int:
         """The limit that the engine is told. Outputs that run to their limit need it to be their length."""
-        request = record.request
-        return request.output_tokens if self.ignore_eos or request.max_tokens is None else request.max_tokens
+        limit: int | None = None if self.ignore_eos else record.request.max_tokens
+        return record.request.output_tokens if limit is None else limit
 
     def _remove_waiting(self, request: R) -> None:
         self.waiting.remove_request(request)

@@ -9,8 +9,6 @@ class Leap:
     The scheduler hears of them late: when the leap ends, or when someone looks at the replica.
     """
 
-    __slots__ = ("_first_ps", "_growth_ps", "_lag", "_start_ps", "done", "rounds")
-
     def __init__(self, end_ps: int, rounds: int, first_ps: int, growth_ps: int, *, overlap: bool) -> None:
         """`end_ps` is that of the batch itself."""
         self.rounds = rounds

@@ -1,10 +1,11 @@
 """The cost of a decode step that repeats, each time a little dearer."""
 
 from collections.abc import Sequence
+from typing import Final
 
 Line = tuple[int, int, int]
 """(first_ps, growth_ps, max_steps): for k < max_steps, step k costs first_ps + k * growth_ps."""
-UNLIMITED_STEPS = 2**40
+UNLIMITED_STEPS: Final = 2**40
 
 
 def highest(lines: Sequence[Line]) -> Line:

@@ -27,7 +27,7 @@ class SglangDecodeScheduler(SglangScheduler):
     def schedule(self) -> SchedulerOutput[SglangRequest] | None:
         self._batch_repeats, self.wake_s = True, math.inf
         if self._running_has_finished:
-            self._filter_batch()
+            self._filter_batch([])
         if self.waiting:
             self._preallocate()
         if joining := min(len(self._ready), self.config.max_running_requests - len(self.running)):

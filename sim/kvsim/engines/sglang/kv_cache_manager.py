@@ -70,7 +70,7 @@ class SglangKVCacheManager(KVCacheManager[SglangRequest]):
     def unlock(self, request: SglangRequest, node: RadixNode) -> None:
         self.tree_cache.dec_lock_ref(node)
 
-    def branch_cut(self, request: SglangRequest, start: int, chunk_limit: float) -> int | None:
+    def branch_cut(self, request: SglangRequest, start: int, chunk_limit: int) -> int | None:
         """The length to which its chunk from `start` is cut, so that a state can be saved at its branch point."""
         return None
 

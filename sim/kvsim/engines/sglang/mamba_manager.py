@@ -48,7 +48,7 @@ class MambaKVCacheManager(HybridKVCacheManager):
         request.num_states = 1 if locked.end else 0
         self._states.free_size -= request.num_states
 
-    def branch_cut(self, request: SglangRequest, start: int, chunk_limit: float) -> int | None:
+    def branch_cut(self, request: SglangRequest, start: int, chunk_limit: int) -> int | None:
         if not (self.config.extra_buffer and self.config.rules.cuts_chunk_at_state_branch):
             return None
         end, branch, grid = request.num_tokens, request.num_branch_tokens, self._grid

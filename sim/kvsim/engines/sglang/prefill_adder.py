@@ -1,7 +1,7 @@
 """SGLang's PrefillAdder: the budgets that one prefill batch is filled against."""
 
-import math
 from enum import Enum, auto
+from typing import Final
 
 from kvsim.cache.radix import RadixNode
 from kvsim.engines.sglang.config import SglangConfig
@@ -11,7 +11,9 @@ from kvsim.engines.sglang.refusal import Refusal
 from kvsim.engines.sglang.request import SglangRequest
 from kvsim.engines.sglang.window_budget import window_budget
 
-_CLIP_MAX_NEW_TOKENS = 4096  # it clips estimates, not outputs
+_CLIP_MAX_NEW_TOKENS: Final = 4096  # it clips estimates, not outputs
+
+_UNLIMITED_TOKENS: Final = 2**50
 
 
 class AddReqResult(Enum):
@@ -45,15 +47,14 @@ class PrefillAdder:
         self._spare_tokens = config.page_size if config.rules.reserves_spare_page else 0
         num_mixed_decodes = len(running) if config.enable_mixed_chunk else 0
         self._rem_input_tokens = config.max_prefill_tokens - num_mixed_decodes
-        self._rem_chunk_tokens = (config.chunked_prefill_size or math.inf) - num_mixed_decodes
+        self._rem_chunk_tokens = (config.chunked_prefill_size or _UNLIMITED_TOKENS) - num_mixed_decodes
         if ignore_eos and config.rules.reserves_whole_output_under_ignore_eos:
             new_token_ratio = 1.0
         self._reserved_now = num_mixed_decodes  # for this step
         self._reserved_total = float(num_mixed_decodes)  # and for the outputs that are expected after it
         if running:
-            clip = _CLIP_MAX_NEW_TOKENS  # `min` would double the cost of this line, which is that of most passes
             self._reserved_total += sum(
-                [(n if (n := r.num_tokens_limit - r.num_tokens) < clip else clip) * new_token_ratio for r in running]
+                [min(r.num_tokens_limit - r.num_tokens, _CLIP_MAX_NEW_TOKENS) * new_token_ratio for r in running]
             )
 
     @property
@@ -78,9 +79,12 @@ class PrefillAdder:
         if room <= 0 and (self._window or self._config.rules.parks_chunks):
             self.new_chunked_req, self.refusal = request, Refusal(None, -self._rem_total_tokens)
             return False
-        start, chunk_limit = request.num_computed_tokens, min(self._rem_chunk_tokens, room if room > 0 else math.inf)
+        start, chunk_limit = (
+            request.num_computed_tokens,
+            min(self._rem_chunk_tokens, room if room > 0 else _UNLIMITED_TOKENS),
+        )
         cut = self._manager.branch_cut(request, start, chunk_limit)
-        num_new_tokens = int(min(request.num_tokens - start, cut or chunk_limit))
+        num_new_tokens = min(request.num_tokens - start, cut or chunk_limit)
         # SGLang would crash on a chunk that its pool cannot hold. Here the chunk shrinks, or waits for a finish.
         num_new_tokens = min(num_new_tokens, self._manager.num_tokens_that_fit(request))
         if num_new_tokens > 0:
@@ -126,7 +130,7 @@ class PrefillAdder:
         manager.unlock(request, node)
         return result
 
-    def _fit_window(self, input_tokens: int, max_new_tokens: int, chunk_limit: float, *, loads: bool) -> float | None:
+    def _fit_window(self, input_tokens: int, max_new_tokens: int, chunk_limit: int, *, loads: bool) -> int | None:
         """The limit on its chunk, or None if the window pool has no room for it."""
         if self._window is None:
             return chunk_limit
@@ -136,32 +140,33 @@ class PrefillAdder:
         paged_tokens = self._manager.ceil_paged_tokens(input_tokens)
         return self._window.fit_chunk(paged_tokens, max_new_tokens, chunk_limit, loads=loads)
 
-    def _first_chunk(self, input_tokens: int, chunk_limit: float) -> int:
+    def _first_chunk(self, input_tokens: int, chunk_limit: int) -> int:
         if self._unshared_peak:
-            return int(min(input_tokens, chunk_limit))
+            return min(input_tokens, chunk_limit)
         if self._manager.ceil_paged_tokens(input_tokens) <= chunk_limit:
             return input_tokens
-        return int(chunk_limit) // self._config.page_size * self._config.page_size
+        return chunk_limit // self._manager.block_size * self._manager.block_size
 
     def _update_prefill_budget(
         self, request: SglangRequest, start: int, num_new_tokens: int, *, commits_rest: bool
     ) -> None:
         """`commits_rest` is for a chunk that leaves room in the batch: others must not take what its rest needs."""
-        paged = self._manager.ceil_paged_tokens
+        manager = self._manager
+        paged_tokens = manager.ceil_paged_tokens(num_new_tokens)
         request.extend_start, request.extend_end = start, start + num_new_tokens
         self.can_run_list.append(request)
-        taken = paged(request.extend_end - request.num_computed_tokens) + self._spare_tokens
+        taken = manager.ceil_paged_tokens(request.extend_end - request.num_computed_tokens) + self._spare_tokens
         self._reserved_now += taken
         # All of `max_tokens` is reserved, even for a retracted request that has generated part of it.
         later = min(request.max_tokens, _CLIP_MAX_NEW_TOKENS)
         if request.extend_end < request.num_tokens:
             self.new_chunked_req = request
-            later = later + paged(request.num_tokens - request.extend_end) if commits_rest else 0
+            later = later + manager.ceil_paged_tokens(request.num_tokens - request.extend_end) if commits_rest else 0
         self._reserved_total += taken + later
         if self._window:
-            self._window.reserve(paged(num_new_tokens), later, self._rem_chunk_tokens, loads=bool(request.kv_load))
-        self._rem_input_tokens -= paged(num_new_tokens)
-        self._rem_chunk_tokens -= paged(num_new_tokens)
+            self._window.reserve(paged_tokens, later, self._rem_chunk_tokens, loads=bool(request.kv_load))
+        self._rem_input_tokens -= paged_tokens
+        self._rem_chunk_tokens -= paged_tokens
 
     def _shortfall(self, request: SglangRequest, hit: RadixNode, total_tokens: int) -> float:
         """Negative if there is room for all of its prompt and output, beside what the others are expected to need."""

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import Final
 
 from kvsim.cache.forest import Node
 from kvsim.engines.request_queue import FcfsRequestQueue
@@ -11,9 +12,9 @@ from kvsim.engines.sglang.config import SglangConfig
 from kvsim.engines.sglang.kv_cache_manager import SglangKVCacheManager
 from kvsim.engines.sglang.request import SglangRequest
 
-_MATCH_AT_MOST = 128  # with more waiting, LPM is bounded, or behaves as FCFS
-_REFRESH_INTERVAL = 32
-_IN_BATCH_TOKENS = 32
+_MATCH_AT_MOST: Final = 128  # with more waiting, LPM is bounded, or behaves as FCFS
+_REFRESH_INTERVAL: Final = 32
+_IN_BATCH_TOKENS: Final = 32
 
 
 class SchedulePolicy(FcfsRequestQueue[SglangRequest]):
@@ -21,7 +22,6 @@ class SchedulePolicy(FcfsRequestQueue[SglangRequest]):
         super().__init__()
         self._rules = config.rules
         self._manager = manager
-        self._match_prefix = manager.match_prefix
         self._name = config.schedule_policy if config.prefix_caching else "fcfs"
         evicts_by_lru = own_eviction and config.radix_eviction_policy == "lru"
         self._refreshes = evicts_by_lru and config.rules.refreshes_waiting_prefixes
@@ -72,14 +72,14 @@ class SchedulePolicy(FcfsRequestQueue[SglangRequest]):
             return
         if self._refresh_calls % _REFRESH_INTERVAL == 0:
             for request in reversed(list(islice(self._requests, _MATCH_AT_MOST))):
-                self._match_prefix(request.path, request.num_tokens)
+                self._manager.match_prefix(request.path, request.num_tokens)
         self._refresh_calls += 1
 
     def _by_longest_prefix(self, requests: Iterable[SglangRequest]) -> list[SglangRequest]:
         uncached_starts: set[Node] = set()
         ranks = {}
         for request in requests:
-            hit = self._match_prefix(request.path, request.num_tokens).end
+            hit = self._manager.match_prefix(request.path, request.num_tokens).end
             ranks[request] = -min(hit, request.num_tokens - 1) if self._rules.lpm_ignores_last_token else -hit
             if load := self._manager.find_external(request, hit):
                 ranks[request] -= load.num_tokens

@@ -1,7 +1,6 @@
 """SGLang's scheduler. It builds a prefill batch whenever it can, and decodes only when it cannot."""
 
 import math
-from collections.abc import Sequence
 
 from kvsim.cache.forest import Node, Path
 from kvsim.engines.acceptance import Acceptance
@@ -47,6 +46,8 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
             self.waiting = DfsWeightQueue(self.kv_cache_manager, is_hybrid=config.is_hybrid)
         else:
             self.waiting = SchedulePolicy(config, self.kv_cache_manager, own_eviction=plugins.eviction is None)
+        self._skips_last_decode = overlap and config.rules.skips_decode_past_max_tokens
+        self._only_prefills = config.role == "prefill"
         self.running: list[SglangRequest] = []
         self.chunked_req: SglangRequest | None = None
         self.batch_is_full = False
@@ -66,7 +67,8 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
         return None
 
     def _max_new_tokens(self, record: Record) -> int:
-        config, prompt_tokens = self.config, record.request.prompt_tokens
+        config = self.config
+        prompt_tokens: int = record.request.prompt_tokens
         longest = min(config.context_length, self.kv_tokens) - self.rules.unusable_context_tokens
         tokens = min(self._max_tokens(record), longest - prompt_tokens)
         if not self.rules.clips_output_to_pool:
@@ -109,7 +111,7 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
         if last is not None and last.prefills:
             self._merge_batch(last)
         if self._running_has_finished and self.rules.filters_finished_before_prefill:
-            self._filter_batch()
+            self._filter_batch([])
         if not self.running or self._retries_when_full:
             self.batch_is_full = False
 
@@ -126,13 +128,13 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
         return batch
 
     def _merge_batch(self, prefilled: SchedulerOutput[SglangRequest]) -> None:
-        joining = [request for request in prefilled.sampled if not request.finished and self.config.role != "prefill"]
+        joining = [request for request in prefilled.sampled if not request.finished and not self._only_prefills]
         # SGLang keeps `batch_is_full` on the running batch, and replaces that batch when it is empty.
         if len(joining) < len(prefilled.prefills) + len(prefilled.decodes) or not self.running:
             self.batch_is_full = False
         self.running = self.running + joining
 
-    def _filter_batch(self, finishing: Sequence[SglangRequest] = ()) -> bool:
+    def _filter_batch(self, finishing: list[SglangRequest]) -> bool:
         """Drop these and the finished requests from the running batch. Returns whether it shrank."""
         before, self._running_has_finished = len(self.running), False
         self.running = [request for request in self.running if not request.finished and request not in finishing]
@@ -241,11 +243,9 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
 
     def _filter_finishing(self) -> bool:
         """Also drop the requests that the step in flight will end by length. Returns whether there are any."""
-        finishing: Sequence[SglangRequest] = ()
-        if self.overlap and self.last_batch is not None and self.rules.skips_decode_past_max_tokens:
-            finishing = [
-                r for r in self.last_batch.sampled if r.num_tokens + 1 >= r.num_tokens_limit and not r.finished
-            ]
+        last = self.last_batch
+        sampled = last.sampled if last is not None and self._skips_last_decode else []
+        finishing = [r for r in sampled if r.num_tokens + 1 >= r.num_tokens_limit and not r.finished]
         if (finishing or self._running_has_finished) and self._filter_batch(finishing):
             self._batch_repeats = False
         return bool(finishing)
@@ -309,7 +309,7 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
                 self._on_first_token(request, output.step)
             if request.num_tokens >= request.num_final_tokens:
                 manager.cache_request(request, min(with_kv, request.num_tokens), finished=True)
-                if self.config.role == "prefill":
+                if self._only_prefills:
                     self._held[request.record] = request
                 else:
                     manager.free(request)
@@ -342,9 +342,9 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
 
     def _num_tokens_that_fit(self, decodes: list[SglangRequest], wanted: int) -> int:
         manager = self.kv_cache_manager
-        return (manager.num_tokens_within_free if self.acceptance else manager.num_decode_steps_that_fit)(
-            decodes, wanted
-        )
+        if self.acceptance:
+            return manager.num_tokens_within_free(decodes, wanted)
+        return manager.num_decode_steps_that_fit(decodes, wanted)
 
     def _leap_with_drafts(self, decodes: list[SglangRequest], steps: int, acceptance: Acceptance) -> None:
         manager = self.kv_cache_manager

@@ -47,6 +47,8 @@ class VllmScheduler(Scheduler[VllmRequest, VllmKVCacheManager]):
         self._arrival_indices = count()
         self._longest_that_fit = 0
         self._token_budget = config.max_num_batched_tokens * config.pipeline_parallel_size
+        self._max_num_seqs = config.max_num_seqs
+        self._long_prefill_token_threshold = config.long_prefill_token_threshold
         self._num_spec_tokens = config.drafting.num_speculative_tokens
         self._lookahead = config.drafting.num_lookahead_tokens
         self._loads = Loads(self.connector, self.kv_cache_manager, config) if self.connector else None
@@ -78,9 +80,8 @@ class VllmScheduler(Scheduler[VllmRequest, VllmKVCacheManager]):
             self._drop_unwanted()
         if self._may_only_decode and self.num_unfinished == len(self.running) and (output := self._schedule_decodes()):
             return output
-        config, loads = self.config, self._loads
-        threshold = config.long_prefill_token_threshold
-        if not threshold or (self.num_unfinished == 1 and config.rules.lone_request_ignores_threshold):
+        loads, threshold = self._loads, self._long_prefill_token_threshold
+        if not threshold or (self.num_unfinished == 1 and self.config.rules.lone_request_ignores_threshold):
             threshold = self._token_budget
         num_scheduled_tokens: dict[VllmRequest, int] = {}
         if loads:
@@ -93,7 +94,7 @@ class VllmScheduler(Scheduler[VllmRequest, VllmKVCacheManager]):
         num_running, admitted = len(self.running), []
         if self._sorts_by_hits and not preempted:
             self.waiting.sort()
-        if self.num_unfinished > num_running and not preempted and token_budget and num_running < config.max_num_seqs:
+        if self.num_unfinished > num_running and not preempted and token_budget and num_running < self._max_num_seqs:
             admitted = self._schedule_waiting(num_scheduled_tokens, threshold, token_budget)
         elif self.num_unfinished > num_running:
             self.blocked_by = "KV memory" if preempted else "the batch size" if token_budget else "the token budget"
@@ -144,7 +145,7 @@ class VllmScheduler(Scheduler[VllmRequest, VllmKVCacheManager]):
         self, num_scheduled_tokens: dict[VllmRequest, int], threshold: int
     ) -> tuple[list[VllmRequest], int]:
         """Running requests go first, in order of admission. Returns the preempted ones, and the budget that is left."""
-        token_budget, allocate_slots = self._token_budget, self.kv_cache_manager.allocate_slots
+        token_budget, manager = self._token_budget, self.kv_cache_manager
         num_spec_tokens = self._num_spec_tokens
         preempted: list[VllmRequest] = []
         for request in self.running.copy():
@@ -160,7 +161,7 @@ class VllmScheduler(Scheduler[VllmRequest, VllmKVCacheManager]):
                 if num_new_tokens <= 0:
                     continue
 
-            while not allocate_slots(request, num_new_tokens):
+            while not manager.allocate_slots(request, num_new_tokens):
                 if (victim := self._preempt()) is None:
                     return preempted, token_budget
                 preempted.append(victim)
@@ -233,7 +234,7 @@ class VllmScheduler(Scheduler[VllmRequest, VllmKVCacheManager]):
             self.running.append(request)
             num_scheduled_tokens[request] = num_new_tokens
             token_budget -= num_new_tokens
-            if not token_budget or len(self.running) == config.max_num_seqs:
+            if not token_budget or len(self.running) == self._max_num_seqs:
                 blocked_by = "the batch size" if token_budget else "the token budget"
                 break
         else:
@@ -296,7 +297,7 @@ class VllmScheduler(Scheduler[VllmRequest, VllmKVCacheManager]):
             self._loads.free_deferred()
         if self.acceptance and output.scheduled.drafts:
             self._judge_drafts(output.scheduled.drafts, self.acceptance)
-        cache_blocks, now_ps = self.kv_cache_manager.cache_blocks, self.now_ps
+        manager, now_ps = self.kv_cache_manager, self.now_ps
         for request in output.scheduled.sampled:
             if request.finished:
                 continue  # it stopped on EOS after this step had been scheduled
@@ -306,7 +307,7 @@ class VllmScheduler(Scheduler[VllmRequest, VllmKVCacheManager]):
             request.last_token_ps = now_ps
             if request.block_table is not None:  # a request that was preempted meanwhile still gets its token
                 request.num_output_placeholders -= 1
-                cache_blocks(request)
+                manager.cache_blocks(request)
             if request.awaits_first_token:
                 self._on_first_token(request, output.step)
             if request.num_tokens >= request.num_final_tokens:
