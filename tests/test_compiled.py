@@ -7,8 +7,8 @@ import subprocess
 import sys
 
 import pytest
-from compile_core import sources
 
+from compile_core import sources
 from kvsim import _compiled
 from kvsim.clock import PS_PER_S, to_s
 

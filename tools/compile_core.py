@@ -27,7 +27,7 @@ MODULES = {
     "engines/sglang": """bounded_lpm *_manager new_token_ratio peak_memory prefill_adder refusal request
         schedule_policy *scheduler window_budget""",
     "engines/vllm": "hybrid_leaps loads mamba_chunks *_manager request request_queue *scheduler state_tips",
-    "fleet": "client disaggregation leap replica routing stale step_group",
+    "fleet": "client disaggregation front_end holders leap mirror replica routing stale step_group view",
     "hardware": "costs lines pipeline_costs",
     "tiers": "*connector entries link *store",
 }

@@ -3,13 +3,14 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from typing import Final
 
 from kvsim.cache.block_runs import BlockRun, NodeCopy, oldest_copy
 from kvsim.cache.forest import Line, Node, Path, stretches_to
 from kvsim.cache.memory import EvictionListener, Memory
 from kvsim.policies._live_prefix import Release
 
-_SHORT_PATH = 8  # it is quicker to take such a one node by node
+_SHORT_PATH: Final = 8  # it is quicker to take such a one node by node
 
 
 class CacheHit:
@@ -25,9 +26,7 @@ class CacheHit:
 class BlockTable:
     """One request's blocks: `num_cached_blocks` hashed ones, which are in `cached`, and then an unhashed tail."""
 
-    def __init__(
-        self, path: Sequence[Node], admitted_s: float, cached: list[tuple[NodeCopy, int, int]], num_blocks: int
-    ) -> None:
+    def __init__(self, path: Path, admitted_s: float, cached: list[tuple[NodeCopy, int, int]], num_blocks: int) -> None:
         self.path = path  # or only the last node of each stretch, if the pool joins lines
         self.admitted_s = admitted_s
         self.cached = cached
@@ -223,11 +222,15 @@ class BlockPool:
 
     def _discard(self, run: BlockRun) -> None:
         copy = run.copy
-        copy.runs.remove(run)
+        if copy.runs[-1] is run:
+            copy.runs.pop()
+        else:
+            copy.runs.remove(run)
         if not copy.runs:
             copies = self._copies[copy.node]
-            copies.remove(copy)
-            if not copies:
+            if len(copies) > 1:
+                copies.remove(copy)
+            else:
                 del self._copies[copy.node]
 
     def _cache_run(self, table: BlockTable, node: Node, stop: int) -> None:
@@ -266,8 +269,8 @@ class BlockPool:
         if stop > known:
             _append(table, copies[0], known, stop)
 
-    def _stretches(self, path: Path) -> Sequence[Node]:
-        return stretches_to(path[-1]) if self.joins_lines and len(path) > _SHORT_PATH else path
+    def _stretches(self, path: Path) -> Path:
+        return tuple(stretches_to(path[-1])) if self.joins_lines and len(path) > _SHORT_PATH else path
 
     def _owners(self, node: Node, line: Line | None, first: int, stop: int) -> list[tuple[Node, int, int]]:
         """Those blocks of a node or of a line, by the node that they belong to, deepest first."""

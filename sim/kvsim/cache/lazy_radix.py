@@ -12,7 +12,7 @@ from operator import attrgetter
 from kvsim.cache.coverage import Coverage
 from kvsim.cache.forest import Line, Node, Path
 from kvsim.cache.memory import EvictionListener
-from kvsim.cache.radix import EVICTION_KEYS, RadixCache, RadixNode
+from kvsim.cache.radix import RadixCache, RadixNode
 from kvsim.policies._live_prefix import Release
 
 _END = attrgetter("end")
@@ -26,7 +26,7 @@ class LazyRadixCache(RadixCache):
         self._on_line: dict[Line, list[RadixNode]] = {}  # the nodes whose last token lies on it, shallow to deep
 
     def refresh(self, node: RadixNode) -> None:
-        node.last_access_time = next(self._time)
+        node.last_access_time = self._tick()
 
     def inc_lock_ref(self, node: RadixNode, below: RadixNode | None = None) -> None:
         if node.parent is not None:
@@ -44,7 +44,7 @@ class LazyRadixCache(RadixCache):
 
     def next_victims(self, num_tokens: int) -> list[Node] | None:
         """A parent's place is known before it has its children's facts only under LRU."""
-        is_known = self._key is EVICTION_KEYS["lru"] or num_tokens <= self.free_size
+        is_known = self._order == "lru" or num_tokens <= self.free_size
         return super().next_victims(num_tokens) if is_known else None
 
     def remove_leaf(self, node: RadixNode) -> None:

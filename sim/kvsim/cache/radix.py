@@ -1,10 +1,9 @@
 """SGLang's radix cache. Sizes are in tokens, and always whole pages."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from heapq import heappop, heappush, heapreplace
-from itertools import count
-from typing import Any, Protocol
+from typing import Final, Protocol
 
 from kvsim.cache.forest import Node, Path
 from kvsim.cache.memory import EvictionListener, Memory
@@ -36,14 +35,8 @@ class RadixNode:
         self.in_heap = False
 
 
-# SGLang's own eviction orders, lowest first. A node's key only ever rises, so an outdated heap entry surfaces too
-# early, never too late, and can be corrected then.
-EVICTION_KEYS: dict[str, Callable[[RadixNode], Any]] = {
-    "lru": lambda node: node.last_access_time,
-    "lfu": lambda node: (node.hit_count, node.last_access_time),
-    "slru": lambda node: (node.hit_count >= 2, node.last_access_time),
-    "priority": lambda node: (node.priority, node.last_access_time),
-}
+EVICTION_ORDERS = ("lru", "lfu", "slru", "priority")
+_TIME_BITS: Final = 44
 
 
 class NodeParts(Protocol):
@@ -66,9 +59,9 @@ class RadixCache:
         self.root = RadixNode(None, Node(None, 0, 0), Node(None, 0, 0), 0, 0)
         self.second_pool: NodeParts | None = None
         self._listeners = listeners
-        self._time = count(1)
-        self._key = EVICTION_KEYS[eviction]
-        self._heap: list[tuple[Any, int, RadixNode]] = []  # holds every unlocked leaf, and some nodes that were one
+        self._time = 0
+        self._order = eviction
+        self._heap: list[tuple[int, int, RadixNode]] = []  # holds every unlocked leaf, and some nodes that were one
 
     def memory(self) -> Memory:
         return Memory(self.size - self.free_size - self.evictable_size, self.evictable_size, self.free_size)
@@ -90,7 +83,7 @@ class RadixCache:
         return node
 
     def refresh(self, node: RadixNode) -> None:
-        now = next(self._time)
+        now = self._tick()
         while node.parent is not None:
             node.last_access_time = now
             node = node.parent
@@ -114,7 +107,7 @@ class RadixCache:
         if matched < node.end:
             node = self.split_node(node, matched)
         self.free_size += node.end - locked.end
-        now = next(self._time)
+        now = self._tick()
         self._count_use(node, locked if num_counted_tokens else self.root, priority, now)
         if node is not locked:
             self.inc_lock_ref(node, locked)
@@ -148,7 +141,7 @@ class RadixCache:
             node = node.parent
         if node.end > num_tokens:
             node = self.split_node(node, num_tokens)
-        self._count_use(node, node, priority, next(self._time))
+        self._count_use(node, node, priority, self._tick())
 
     def inc_lock_ref(self, node: RadixNode, below: RadixNode | None = None) -> None:
         """Lock the path from `node` up to the root, or up to an ancestor that the caller has locked already."""
@@ -238,6 +231,21 @@ class RadixCache:
                 listener(owner, start, end)
             owner, end = owner.parent, start
 
+    def _tick(self) -> int:
+        self._time += 1
+        return self._time
+
+    def _key(self, node: RadixNode) -> int:
+        """SGLang's own eviction orders, lowest first, and by recency among equals.
+
+        A key only ever rises, so an outdated heap entry surfaces too early, never too late, and is corrected then.
+        """
+        order = self._order
+        if order == "lru":
+            return node.last_access_time
+        rank = node.priority if order == "priority" else node.hit_count if order == "lfu" else int(node.hit_count > 1)
+        return (rank << _TIME_BITS) + node.last_access_time
+
     def _next_victim(self) -> RadixNode:
         heap = self._heap
         while True:
@@ -253,7 +261,7 @@ class RadixCache:
     def _offer(self, node: RadixNode) -> None:
         if not (node.lock_ref or node.children or node.in_heap or node.parent is None):
             node.in_heap = True
-            heappush(self._heap, (self._key(node), next(self._time), node))
+            heappush(self._heap, (self._key(node), self._tick(), node))
 
     def child_key(self, node: RadixNode, path: Path) -> Node | None:
         """The key of the child that would go on with `path`, or None if too little of that is left for a page."""
@@ -291,7 +299,7 @@ class RadixCache:
         parent.children[upper.key] = upper
         lower.parent, lower.start, lower.key = upper, at, key
         # SGLang refreshes the half that did not match, too.
-        upper.last_access_time = lower.last_access_time = next(self._time)
+        upper.last_access_time = lower.last_access_time = self._tick()
         upper.children[lower.key] = lower
         if self.second_pool:
             self.second_pool.on_split(upper, lower)

@@ -96,7 +96,7 @@ class KVCacheManager(ABC, Generic[R]):
 
     def _num_steps_within(self, free_blocks: int, requests: list[R], wanted: int) -> int:
         """How many of `wanted` steps those blocks last for, when each step adds a token to every request."""
-        blocks_each, spare_blocks = divmod(free_blocks, len(requests))
+        blocks_each, spare_blocks = free_blocks // len(requests), free_blocks % len(requests)
         if blocks_each * self.block_size >= wanted:
             return wanted
         unused_slots = sorted(-request.num_computed_tokens % self.block_size for request in requests)

@@ -14,13 +14,13 @@ class EngineRequest:
         self.record = record
         self.path = path
         self.num_prompt_tokens: int = record.request.prompt_tokens
-        self.num_tokens = self.num_prompt_tokens
+        self.num_tokens: int = self.num_prompt_tokens
         """The prompt and the output so far."""
         self.num_computed_tokens = 0
         """Those that have KV, or will once the scheduled steps are done."""
         self.max_tokens = max_tokens
         """The limit on the output, as the engine knows it."""
-        self.num_tokens_limit = self.num_prompt_tokens + max_tokens
+        self.num_tokens_limit: int = self.num_prompt_tokens + max_tokens
         self.num_final_tokens: int = self.num_prompt_tokens + record.request.output_tokens
         """Where the trace says that it stops. No scheduling decision may read this."""
         self.awaits_first_token = False

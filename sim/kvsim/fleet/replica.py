@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
+from typing import Any, Final, cast
 
 import simpy
 
@@ -17,6 +17,9 @@ from kvsim.hardware.costs import StepCosts
 from kvsim.policies import Request
 from kvsim.record import Record
 from kvsim.tiers.connector import KVConnector
+
+MOST_STEPS_ALONE: Final = 100_000
+"""Compiled code hears no Ctrl-C, and finished requests are reported only between two such stretches."""
 
 
 class SimulatedReplica:
@@ -151,7 +154,8 @@ class SimulatedReplica:
         """While nothing outside can reach or see the replica, its passes follow one another with no SimPy event."""
         alone_until_ps = self.alone_until_ps()
         wake_ps = self._step(int(self._env.now))
-        while wake_ps is not None and wake_ps <= alone_until_ps:
+        last_step = self.steps + MOST_STEPS_ALONE
+        while wake_ps is not None and wake_ps <= alone_until_ps and self.steps < last_step:
             wake_ps = self._step(wake_ps)
         if wake_ps is None:
             self._alarm = None

@@ -13,7 +13,7 @@ from kvsim.engines.output import SchedulerOutput, StepOutput
 from kvsim.engines.scheduler import AnyScheduler
 from kvsim.fleet.alarm import Alarm
 from kvsim.fleet.leap import Leap
-from kvsim.fleet.replica import SimulatedReplica
+from kvsim.fleet.replica import MOST_STEPS_ALONE, SimulatedReplica
 from kvsim.hardware.costs import StepCosts
 from kvsim.hardware.lines import highest
 from kvsim.record import Record
@@ -171,7 +171,8 @@ class StepGroup:
     def _loop(self, alarm: Alarm) -> None:
         alone_until_ps, self._alarm = self.ranks[0].alone_until_ps(), None
         wake_ps = self._step(int(self._env.now))
-        while wake_ps is not None and wake_ps <= alone_until_ps:
+        last_step = self._steps + MOST_STEPS_ALONE
+        while wake_ps is not None and wake_ps <= alone_until_ps and self._steps < last_step:
             wake_ps = self._step(wake_ps)
         self._wake_at(wake_ps)
         for rank in self.ranks:

@@ -41,7 +41,7 @@ class SglangKVCacheManager(KVCacheManager[SglangRequest]):
             self.tree_cache = RadixCache(size, page, listeners, order)
         self.tree_cache.shift = shift
         self.pool_store = self.tree_cache if isinstance(self.tree_cache, PolicyRadixCache) else None
-        self._ahead = config.decode_ahead
+        self._ahead, self._caches = config.decode_ahead, config.prefix_caching
 
     @property
     def available_tokens(self) -> int:
@@ -90,10 +90,9 @@ class SglangKVCacheManager(KVCacheManager[SglangRequest]):
             if request.kv_load:
                 loaded_ps = max(loaded_ps, self._start_load(request, request.kv_load))
                 request.kv_load = None
-        paged = self.ceil_paged_tokens
         self._evict_full(requests, self._num_tokens_to_extend(requests))
         for request in requests:
-            self.tree_cache.free_size -= paged(request.extend_end) - paged(request.num_computed_tokens)
+            self.tree_cache.free_size -= self._num_new_slots(request, request.extend_end)
             request.num_computed_tokens = request.extend_end
         return loaded_ps
 
@@ -119,11 +118,11 @@ class SglangKVCacheManager(KVCacheManager[SglangRequest]):
 
     def cache_request(self, request: SglangRequest, num_tokens: int, *, finished: bool = False) -> None:
         """Put its first `num_tokens` into the tree, where they stay locked."""
-        if self.config.disable_radix_cache:
+        if not self._caches:
             return
         node = self._insert(request, num_tokens)
         prompt_end = request.num_prompt_tokens - self.tree_cache.shift
-        if self.config.rules.splits_at_prompt_end and self.block_size <= prompt_end < node.end:
+        if self.block_size <= prompt_end < node.end and self.config.rules.splits_at_prompt_end:
             self.tree_cache.split_at_prompt_end(node, request.num_prompt_tokens, request.record.request.priority + 1)
 
     def free(self, request: SglangRequest) -> None:
@@ -205,7 +204,7 @@ class SglangKVCacheManager(KVCacheManager[SglangRequest]):
 
     def _num_tokens_to_extend(self, requests: list[SglangRequest]) -> int:
         spare = self.block_size * len(requests) if self.block_size > 1 else 0
-        return sum([r.extend_end - r.num_computed_tokens for r in requests]) + spare
+        return sum(r.extend_end - r.num_computed_tokens for r in requests) + spare
 
     def _num_private_slots(self, request: SglangRequest, last_node: RadixNode) -> int:
         return self.ceil_paged_tokens(request.num_computed_tokens) - last_node.end
@@ -226,12 +225,13 @@ class SglangKVCacheManager(KVCacheManager[SglangRequest]):
 
     def _growth(self, requests: list[SglangRequest], steps: int) -> int:
         if ahead := self._ahead:
-            paged = self.ceil_paged_tokens
-            return sum([paged(r.num_committed_tokens + ahead) - paged(r.num_computed_tokens) for r in requests])
+            return sum(self._num_new_slots(r, r.num_committed_tokens + ahead) for r in requests)
         if self.block_size == 1:
             return steps * len(requests)
-        paged = self.ceil_paged_tokens
-        return sum([paged(r.num_computed_tokens + steps) - paged(r.num_computed_tokens) for r in requests])
+        return sum(self._num_new_slots(r, r.num_computed_tokens + steps) for r in requests)
+
+    def _num_new_slots(self, request: SglangRequest, num_tokens: int) -> int:
+        return self.ceil_paged_tokens(num_tokens) - self.ceil_paged_tokens(request.num_computed_tokens)
 
     def _grow(self, requests: list[SglangRequest], steps: int) -> None:
         self.tree_cache.free_size -= self._growth(requests, steps)

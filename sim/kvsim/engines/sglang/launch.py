@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from kvsim.cache.radix import EVICTION_KEYS
+from kvsim.cache.radix import EVICTION_ORDERS
 from kvsim.engines.args import EngineArgs
 from kvsim.engines.flags import Flags
 from kvsim.engines.model_flags import sglang_model_options
@@ -153,7 +153,7 @@ class SglangArgs(EngineArgs[SglangConfig]):
             prefill_max_requests=flags.integer("prefill-max-requests", None),
             schedule_policy=flags.choice("schedule-policy", _OWN_ADMISSION, "fcfs", otherwise="--admission"),
             schedule_conservativeness=conservativeness * 0.3 if dp > 1 else conservativeness,
-            radix_eviction_policy=flags.choice("radix-eviction-policy", EVICTION_KEYS, "lru", otherwise="--eviction"),
+            radix_eviction_policy=flags.choice("radix-eviction-policy", EVICTION_ORDERS, "lru", otherwise="--eviction"),
             disable_radix_cache=flags.switch(self.no_cache_flag) or has_no_tree,
             enable_mixed_chunk=is_mixed,
             disable_overlap_schedule=flags.switch("disable-overlap-schedule") or not overlap,

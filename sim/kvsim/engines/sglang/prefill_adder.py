@@ -41,14 +41,15 @@ class PrefillAdder:
         self._manager = manager
         self._running = running
         self._window = window_budget(manager)
-        self._projects_peak = ignore_eos and config.rules.projects_peak_under_ignore_eos
+        self._rules = rules = config.rules
+        self._projects_peak = ignore_eos and rules.projects_peak_under_ignore_eos
         checks_unshared_peak = ignore_eos and config.disable_radix_cache and not self._projects_peak
         self._unshared_peak = UnsharedPeak() if checks_unshared_peak else None
-        self._spare_tokens = config.page_size if config.rules.reserves_spare_page else 0
+        self._spare_tokens = manager.block_size if rules.reserves_spare_page else 0
         num_mixed_decodes = len(running) if config.enable_mixed_chunk else 0
         self._rem_input_tokens = config.max_prefill_tokens - num_mixed_decodes
         self._rem_chunk_tokens = (config.chunked_prefill_size or _UNLIMITED_TOKENS) - num_mixed_decodes
-        if ignore_eos and config.rules.reserves_whole_output_under_ignore_eos:
+        if ignore_eos and rules.reserves_whole_output_under_ignore_eos:
             new_token_ratio = 1.0
         self._reserved_now = num_mixed_decodes  # for this step
         self._reserved_total = float(num_mixed_decodes)  # and for the outputs that are expected after it
@@ -76,7 +77,7 @@ class PrefillAdder:
         room = int(self._rem_total_tokens)
         if self._window:
             room = min(room, self._window.remaining - self._config.page_size)
-        if room <= 0 and (self._window or self._config.rules.parks_chunks):
+        if room <= 0 and (self._window or self._rules.parks_chunks):
             self.new_chunked_req, self.refusal = request, Refusal(None, -self._rem_total_tokens)
             return False
         start, chunk_limit = (
@@ -106,7 +107,7 @@ class PrefillAdder:
             and not self._unshared_peak
             and manager.ceil_paged_tokens(input_tokens) >= self._rem_input_tokens
         )
-        if config.rules.checks_input_budget_before_lock and over_input_budget and total_tokens < self._rem_total_tokens:
+        if over_input_budget and self._rules.checks_input_budget_before_lock and total_tokens < self._rem_total_tokens:
             return AddReqResult.OTHER
 
         manager.lock(request, node)  # its hit stops being evictable, which lowers `_rem_total_tokens`

@@ -28,7 +28,7 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
         self.is_hybrid = config.is_hybrid
         super().__init__(kv_tokens=tokens, block_tokens=page, overlap=overlap, ignore_eos=ignore_eos, plugins=plugins)
         self.config = config
-        self.rules = config.rules
+        self.rules, self._context_length = config.rules, config.context_length
         self.recv_interval = config.scheduler_recv_interval
         world = (lambda: self.now_ps, self.connector, self._evictor)
         if isinstance(config, SglangWindowConfig):
@@ -57,24 +57,23 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
         self._refusal: Refusal | None = None  # of the last pass, if the next will try the same again
 
     def rejection(self, record: Record) -> str | None:
-        request, context = record.request, self.config.context_length
-        if request.prompt_tokens + self._max_tokens(record) > context:
-            return f"prompt and output limit exceed the context of {context:,} tokens"
+        prompt_tokens: int = record.request.prompt_tokens
+        if prompt_tokens + self._max_tokens(record) > self._context_length:
+            return f"prompt and output limit exceed the context of {self._context_length:,} tokens"
         # SGLang cuts an output short to make it fit. That would be another request, so it counts as rejected.
-        longest = min(context, self.kv_tokens)
-        if request.prompt_tokens >= longest - 6 or self._max_new_tokens(record) < request.output_tokens:
+        longest = min(self._context_length, self.kv_tokens)
+        if prompt_tokens >= longest - 6 or self._max_new_tokens(record) < record.request.output_tokens:
             return f"prompt and output come too near the context or the KV pool ({longest:,})"
         return None
 
     def _max_new_tokens(self, record: Record) -> int:
-        config = self.config
         prompt_tokens: int = record.request.prompt_tokens
-        longest = min(config.context_length, self.kv_tokens) - self.rules.unusable_context_tokens
+        longest = min(self._context_length, self.kv_tokens) - self.rules.unusable_context_tokens
         tokens = min(self._max_tokens(record), longest - prompt_tokens)
         if not self.rules.clips_output_to_pool:
             return tokens
         paged_prompt_tokens = self.kv_cache_manager.ceil_paged_tokens(prompt_tokens)
-        return min(tokens, self.kv_tokens - paged_prompt_tokens - config.page_size - 1)
+        return min(tokens, self.kv_tokens - paged_prompt_tokens - self.block_tokens - 1)
 
     def prefetch(self, record: Record, path: Path, now_ps: int) -> int:
         """HiCache fetches from storage into host memory before it queues a request."""
@@ -152,8 +151,9 @@ class SglangScheduler(Scheduler[SglangRequest, SglangKVCacheManager]):
             self.config, manager, self.running, self.new_token_ratio.current, ignore_eos=self.ignore_eos
         )
         tries_queue = True
-        if self.chunked_req is not None and not adder.add_chunked_req(self.chunked_req):
-            self._park(self.chunked_req)
+        chunked = self.chunked_req
+        if chunked is not None and not adder.add_chunked_req(chunked):
+            self._park(chunked)
             tries_queue = not self.rules.parks_chunks and adder.new_chunked_req is self.chunked_req is not None
         admitted = self._admit(adder, num_allocatable) if self.waiting and tries_queue else []
         if not adder.can_run_list:

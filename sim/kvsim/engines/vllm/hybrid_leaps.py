@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from heapq import heapreplace
+from math import fsum
 
 from kvsim.engines.vllm.hybrid_manager import HybridKVCacheManager
 from kvsim.engines.vllm.request import VllmRequest
@@ -107,7 +108,7 @@ class LeapingKVCacheManager(HybridKVCacheManager):
         taken = dict.fromkeys([size for size, _ in sizes], 0) | {self.block_size: self._num_blocks(1)}
         for size, count in sizes:
             taken[size] += count
-        per_step = len(requests) * sum([count / size for size, count in taken.items()])
+        per_step = len(requests) * fsum([count / size for size, count in taken.items()])
         wanted = min(wanted, int(free_blocks / per_step) + max(taken))  # by then they have taken more than is free
         events = [
             (step, count)
