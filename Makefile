@@ -160,7 +160,7 @@ $(PEERS)/.installed: benchmarks/peers.txt
 	touch $@
 
 bench: install $(PEERS)/.installed
-	$(BIN)/python benchmarks/peers.py $(MOONCAKE) $(PEERS)
+	$(BIN)/python benchmarks/peers.py $(MOONCAKE) $(PEERS) $(ARGS)
 
 bench-engines: engines
 	$(BIN)/python benchmarks/eviction_engines.py $(MOONCAKE) $(ARGS)

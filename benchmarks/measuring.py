@@ -5,7 +5,9 @@ import os
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 KVSIM = Path(sys.executable).with_name("kvsim")
@@ -23,9 +25,10 @@ class Cost(NamedTuple):
         return f"{self.cpu_s:.2f} CPU-s, {self.peak_mib:,.0f} MiB"
 
 
-def cost(*command, repeats=1, cwd=None):
+def cost(*command, repeats=1, cwd=None, environment=None):
     """The least of `repeats` runs. Bytecode is kept from one run to the next, as it is in an installed package."""
-    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
+    environment = {**os.environ, **(environment or {})}
+    environment |= {"PYTHONDONTWRITEBYTECODE": "", "HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1"}
     if command[0] == KVSIM:
         environment["PYTHONPYCACHEPREFIX"] = _BYTECODE.name
         command += ("--no-expected-error",) * (command[1] == "run")  # near saturation, it would time two runs
@@ -42,6 +45,21 @@ def cost(*command, repeats=1, cwd=None):
             peak_mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
             costs.append(Cost(usage.ru_utime + usage.ru_stime, peak_mib, output.read()))
     return min(costs)
+
+
+def keep_to_one_core():
+    """All runs then share that core's drift."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
+def side_by_side(short, long, cwd=None):
+    """A shared machine's speed drifts twofold within minutes, so the short run is repeated while the long one lasts."""
+    with ThreadPoolExecutor() as pool:
+        running, shorts = pool.submit(cost, *long, cwd=cwd), [cost(*short)]
+        while not running.done():
+            shorts.append(cost(*short))
+        return shorts[0]._replace(cpu_s=fmean(spent.cpu_s for spent in shorts)), running.result()
 
 
 def write_copies(source, out, requests, *, speed=1):

@@ -3,14 +3,11 @@
 Usage: python benchmarks/scale.py PATH/conversation_trace.jsonl [CASE ...]
 """
 
-import os
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from statistics import fmean
 
-from measuring import KVSIM, Targets, cost, write_copies
+from measuring import KVSIM, Targets, cost, keep_to_one_core, side_by_side, write_copies
 
 HOUR_REQUESTS = 12_031
 CASES = {
@@ -21,19 +18,9 @@ CASES = {
 }
 
 
-def side_by_side(short, long):
-    """A shared machine's speed drifts twofold within minutes, so the short run is repeated while the long one lasts."""
-    with ThreadPoolExecutor() as pool:
-        running, shorts = pool.submit(cost, *long), [cost(*short)]
-        while not running.done():
-            shorts.append(cost(*short))
-        return shorts[0]._replace(cpu_s=fmean(spent.cpu_s for spent in shorts)), running.result()
-
-
 def main(source, cases):
     targets = Targets()
-    if hasattr(os, "sched_setaffinity"):  # all runs share one core, and so its drift
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    keep_to_one_core()
     with tempfile.TemporaryDirectory() as folder:
         ten_hours = write_copies(source, Path(folder) / "ten-hours.jsonl", 10 * HOUR_REQUESTS)
         cost(KVSIM, "run", source, "--limit", 10, "--policy", "peek")  # so that no timed run compiles

@@ -156,7 +156,8 @@ class Flags:
 
 def _effect(patterns: Mapping[str, str], name: str, values: tuple[str, ...]) -> str | None:
     for pattern, effect in patterns.items():
-        if fnmatchcase(f"{name}={' '.join(values)}" if "=" in pattern else name, pattern):
+        text = f"{name}={' '.join(values)}" if "=" in pattern else name
+        if pattern[0] in ("*", "[", "?", text[:1]) and fnmatchcase(text, pattern):  # each pattern tried is compiled
             return effect
     return None
 
