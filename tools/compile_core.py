@@ -24,7 +24,7 @@ MODULES = {
     ".": "clock",
     "cache": "*",
     "engines": "acceptance kv_cache_manager output request request_queue scheduler",
-    "engines/sglang": """bounded_lpm *_manager new_token_ratio peak_memory prefill_adder refusal request
+    "engines/sglang": """bounded_lpm dfs_weight *_manager new_token_ratio peak_memory prefill_adder refusal request
         schedule_policy *scheduler window_budget""",
     "engines/vllm": "hybrid_leaps loads mamba_chunks *_manager request request_queue *scheduler state_tips",
     "fleet": "client disaggregation front_end holders leap mirror replica routing stale step_group view",
