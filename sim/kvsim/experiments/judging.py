@@ -7,6 +7,7 @@ from typing import NamedTuple, TypedDict
 
 from kvsim.clock import PS_PER_S
 from kvsim.experiments.load_figures import openers
+from kvsim.experiments.percentile import percentile
 from kvsim.experiments.targets import Targets
 from kvsim.record import Record
 
@@ -110,8 +111,4 @@ class Judge:
 
 
 def _quantile(values: list[float], share: float) -> float | None:
-    if not values:
-        return None
-    ordered = sorted(values)
-    below, part = divmod((len(ordered) - 1) * share, 1)
-    return ordered[int(below)] + part * (ordered[min(int(below) + 1, len(ordered) - 1)] - ordered[int(below)])
+    return percentile(sorted(values), 100 * share) if values else None

@@ -6,6 +6,7 @@ from math import fsum
 
 from kvsim.clock import PS_PER_S
 from kvsim.experiments.load_figures import is_overloaded, is_paced, loaded_s, openers, session_times_s
+from kvsim.experiments.percentile import percentile
 from kvsim.experiments.summary import Distribution, FleetFigures, ReplicaFigures, RequestFigures, SourceFigures
 from kvsim.experiments.targets import Targets
 from kvsim.record import Record
@@ -113,17 +114,12 @@ def source_figures(records: Sequence[Record], warmup: int) -> list[SourceFigures
 
 
 def distribution(values: Sequence[float]) -> Distribution:
-    """Percentiles interpolate linearly, as NumPy's do. With no values, every figure is None."""
+    """With no values, every figure is None."""
     ordered = sorted(values)
     if not ordered:
         return dict.fromkeys(("mean", "p50", "p90", "p99", "max"))
-    percentiles = {f"p{percent}": _percentile(ordered, percent) for percent in (50, 90, 99)}
+    percentiles = {f"p{percent}": percentile(ordered, percent) for percent in (50, 90, 99)}
     return {"mean": fsum(ordered) / len(ordered), **percentiles, "max": ordered[-1]}
-
-
-def _percentile(ordered: Sequence[float], percent: int) -> float:
-    below, hundredths = divmod((len(ordered) - 1) * percent, 100)
-    return ordered[below] + (ordered[min(below + 1, len(ordered) - 1)] - ordered[below]) * hundredths / 100
 
 
 def _fairness(records: Sequence[Record], ttft_s: Sequence[float]) -> float | None:
