@@ -175,3 +175,33 @@ def test_policies_load_with_the_standard_library_alone():
     code = "from kvsim.policies._registry import classes; classes('admission', 'peek'); classes('eviction', 'peek')"
     folder = Path(kvsim.__file__).parents[1]
     assert subprocess.run([sys.executable, "-S", "-c", code], cwd=folder, check=False).returncode == 0
+
+
+def test_a_file_that_fills_every_part_is_run_once(tmp_path, capsys):
+    (file := tmp_path / "all.py").write_text(
+        "from kvsim.policies import RankedEviction\nprint('it ran')\n"
+        "class Both(RankedEviction):\n    def rank(self, prefix): return 0\n    def order(self, queue): return queue\n"
+        "class First:\n    def route(self, request, replicas): return replicas[0]\n"
+    )
+    kvsim.run("chat", limit=5, policy=f"{file}:Both", router=f"{file}:First", replicas=2)
+    assert capsys.readouterr().err.count("it ran") == 1
+
+
+@pytest.mark.parametrize(("spec", "warns"), [("deadline", 1), ("deadline:margin=0.1", 1), ("deadline:default_s=9", 0)])
+def test_deadline_warns_of_a_trace_without_deadlines(spec, warns):
+    warnings = kvsim.run("chat", limit=5, admission=spec).summary["warnings"]
+    assert sum("No request has a deadline" in warning for warning in warnings) == warns
+
+
+def test_a_policy_warns_only_of_a_field_that_no_request_has():
+    class Picky:
+        def __init__(self, field="priority"):
+            self.warnings_without = {"session": "No sessions.", field: "No priorities."}
+
+        def order(self, queue):
+            return queue
+
+    warnings = kvsim.run("chat", limit=5, admission=Picky).summary["warnings"]
+    assert ("No sessions." in warnings, "No priorities." in warnings) == (False, True)
+    with pytest.raises(kvsim.InputError, match="keys are among deadline_s"):
+        kvsim.run("chat", limit=5, admission=Picky("deadline"))

@@ -78,8 +78,7 @@ def load_run(config: RunConfig, traces: TraceCache | None = None) -> LoadedRun:
         )
     if settings.reuse == "segment":
         warnings += check_segmented(trace)
-    if config.policies.plugin_labels[0] == "deadline" and all(request.deadline_s is None for request in requests):
-        warnings.append("No request has a deadline, so `deadline` is arrival order. Give deadline:default_s=SECONDS.")
+    warnings += config.policies.warnings_for(requests)
     warnings += _load_warnings(config, trace)
     _check_tenants(config, trace)
     warmup = settings.warmup

@@ -1,17 +1,20 @@
 """Which policies a run uses, and which of them are the engine's own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvsim.engines.args import EngineArgs
 from kvsim.engines.command import Command
 from kvsim.experiments.settings import Settings
 from kvsim.policies import PolicyError
+from kvsim.policies._files import UserFile
 from kvsim.policies._loading import Policy, choices, class_in, load_policy, names_victims
 from kvsim.policies._objects import label_of
 from kvsim.policies._registry import Pair, classes, pairs
 from kvsim_traces.assignments import parse_assignments
 from kvsim_traces.errors import InputError
+from kvsim_traces.trace import TraceRequest
 
 CACHE_AWARE = "cache-aware-window"
 CACHE_AWARE_PARAMETERS = {"window": "64", "threshold": "0.5"}
@@ -47,6 +50,11 @@ class PolicyChoice(NamedTuple):
         )
         return list(dict.fromkeys((*oracles, *(text for policy in self if policy for text in policy.warnings))))
 
+    def warnings_for(self, requests: Sequence[TraceRequest]) -> list[str]:
+        """The policies' own, about what they read and no request has."""
+        own = dict.fromkeys(item for policy in self if policy for item in policy.warnings_without.items())
+        return [text for name, text in own if not any(getattr(request, name) for request in requests)]
+
 
 def object_label(given: object) -> str:
     """Of a policy that was given as a class, a partial or an instance."""
@@ -73,8 +81,9 @@ def choose_policies(
     if settings.policy.partition(":")[0] == CACHE_AWARE:
         command = _with_cache_aware_window(command, settings.policy.partition(":")[2])
     own_eviction = engine.own_eviction(version)
+    ran: dict[Path, UserFile] = {}
     try:
-        named = named_pair(given_classes.get("policy", settings.policy))
+        named = named_pair(given_classes.get("policy", settings.policy), ran)
         admission = given_classes.get("admission") or settings.admission or named.admission
         eviction = given_classes.get("eviction") or settings.eviction or named.eviction
         if isinstance(admission, str) and admission in engine.own_admission:
@@ -82,9 +91,9 @@ def choose_policies(
         if isinstance(eviction, str) and eviction in own_eviction:
             command, eviction = command.with_flag(*flag) if (flag := own_eviction[eviction]) else command, None
         return PolicyChoice(
-            load_policy("admission", admission) if admission else None,
-            load_policy("eviction", eviction) if eviction else None,
-            load_policy("routing", given_classes.get("router") or settings.router),
+            load_policy("admission", admission, ran) if admission else None,
+            load_policy("eviction", eviction, ran) if eviction else None,
+            load_policy("routing", given_classes.get("router") or settings.router, ran),
         ), command
     except PolicyError as error:
         raise InputError(str(error)) from error
@@ -102,10 +111,10 @@ def _with_cache_aware_window(command: Command, options: str) -> Command:
     return command.without_flags("scheduling-policy")  # vLLM ignores the window under any but fcfs
 
 
-def named_pair(spec: Any) -> Pair:
+def named_pair(spec: Any, ran: dict[Path, UserFile] | None = None) -> Pair:
     """The two policies of a `--policy`. Naming only an admission or an eviction policy leaves the other as stock."""
     if not isinstance(spec, str) or spec.partition(":")[0].endswith(".py"):
-        factory = class_in(spec)
+        factory = class_in(spec, ran)
         evicts = names_victims(factory)
         return Pair(spec if hasattr(factory, "order") or not evicts else None, spec if evicts else None)
     name, colon, options = spec.partition(":")

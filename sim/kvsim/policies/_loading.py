@@ -3,22 +3,23 @@
 import inspect
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kvsim.policies._errors import FAULTS, PolicyError, blame
-from kvsim.policies._files import run_file
+from kvsim.policies._files import UserFile, run_file
 from kvsim.policies._objects import class_of, label_of, parameters_of, settings_of
 from kvsim.policies._registry import Kind, classes
 
 _FILE_SPEC = re.compile(r"(?P<path>.+?\.py)(?::(?P<name>[^:]*)(?::(?P<settings>.*))?)?")
 _HOOKS: tuple[str, ...] = ("on_arrive", "on_admit", "on_prefilled", "on_preempt", "on_finish", "on_evict")
 _CACHE_HOOKS = ("on_insert", "on_touch", "on_remove")
+_OPTIONAL_FIELDS = ("deadline_s", "hints", "max_tokens", "priority", "session", "tenant")
 _BOOLEANS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 
 
@@ -36,6 +37,8 @@ class Policy:
     is_object: bool = False
     """Python code gave it, so no other process can load it by its label."""
     warnings: tuple[str, ...] = ()
+    warnings_without: dict[str, str] = field(default_factory=dict)
+    """By a field of a request, what to say if no request of the trace has it."""
 
     @property
     def oracle(self) -> bool:
@@ -66,8 +69,8 @@ def names_victims(factory: type) -> bool:
     return hasattr(factory, "victims") and (getattr(factory, "by_events", False) or not hasattr(factory, "order"))
 
 
-def load_policy(kind: Kind, spec: object) -> Policy:
-    """`spec` is text, or one of the objects of `_objects.py`."""
+def load_policy(kind: Kind, spec: object, ran: dict[Path, UserFile] | None = None) -> Policy:
+    """`spec` is text, or one of the objects of `_objects.py`. Calls that share `ran` run each file once."""
     files: tuple[Path, ...] = ()
     if not isinstance(spec, str):
         label, factory = label_of(spec), class_of(spec)
@@ -75,7 +78,7 @@ def load_policy(kind: Kind, spec: object) -> Policy:
         policy = Policy(label, factory, settings_of(spec), (), prototype, True, _check_methods(kind, label, factory))
     else:
         if match := _FILE_SPEC.fullmatch(spec):
-            factory, files = _class_in_file(Path(match["path"]).expanduser(), match["name"])
+            factory, files = _class_in_file(Path(match["path"]).expanduser(), match["name"], ran)
             settings = match["settings"] or ""
         else:
             name, _, settings = spec.partition(":")
@@ -85,14 +88,18 @@ def load_policy(kind: Kind, spec: object) -> Policy:
             factory = known[name]
         warnings = _check_methods(kind, spec, factory)
         policy = Policy(spec, factory, _parse_settings(spec, factory, settings), files, warnings=warnings)
-    policy.create()  # a bad setting should stop the run before it starts
-    return policy
+    made = policy.create()  # a bad setting should stop the run before it starts
+    warnings_without = getattr(made, "warnings_without", {})
+    if not isinstance(warnings_without, Mapping) or not set(warnings_without) <= set(_OPTIONAL_FIELDS):
+        fields = ", ".join(_OPTIONAL_FIELDS)
+        raise PolicyError(f"Policy {policy.label}: warnings_without must be a dict whose keys are among {fields}.")
+    return replace(policy, warnings_without={name: str(text) for name, text in warnings_without.items()})
 
 
-def class_in(spec: object) -> type:
+def class_in(spec: object, ran: dict[Path, UserFile] | None) -> type:
     """Of an object or a `file.py:Class`."""
     if isinstance(spec, str) and (match := _FILE_SPEC.fullmatch(spec)):
-        return _class_in_file(Path(match["path"]).expanduser(), match["name"])[0]
+        return _class_in_file(Path(match["path"]).expanduser(), match["name"], ran)[0]
     return class_of(spec)
 
 
@@ -122,8 +129,11 @@ def choices(name: str, known: Iterable[str]) -> str:
     return f"{nearest}Choose from: {', '.join(names) or 'none'}"
 
 
-def _class_in_file(file: Path, name: str | None) -> tuple[type, tuple[Path, ...]]:
-    module, paths = run_file(file)
+def _class_in_file(file: Path, name: str | None, ran: dict[Path, UserFile] | None) -> tuple[type, tuple[Path, ...]]:
+    ran = {} if ran is None else ran
+    if file not in ran:
+        ran[file] = run_file(file)
+    module, paths = ran[file]
     found = getattr(module, name or "", None)
     if not isinstance(found, type):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, cast
 
 from kvsim.policies import Waiting
 from kvsim.policies._evictor import Evictor
+from kvsim.policies._files import UserFile
 from kvsim.policies._host import PolicyHost
 from kvsim.policies._live_prefix import PoolStore, PrefixStore, Release
 from kvsim.policies._loading import load_policy
@@ -51,8 +52,9 @@ class Bridge(ABC):
         self.running: dict[Any, Waiting] = {}
         self._admitted_s: dict[Any, float] = {}
         self._written_s = started_s
-        self._admission = load_policy("admission", self.settings.admission) if self.settings.admission else None
-        self._eviction = load_policy("eviction", self.settings.eviction) if self.settings.eviction else None
+        ran: dict[Path, UserFile] = {}
+        self._admission = load_policy("admission", self.settings.admission, ran) if self.settings.admission else None
+        self._eviction = load_policy("eviction", self.settings.eviction, ran) if self.settings.eviction else None
         self.pool_store: PoolStore | None = None
         self._earlier_counters: Counter[str] = Counter()
         self._start_policies()

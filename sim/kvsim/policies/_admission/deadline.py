@@ -20,6 +20,8 @@ class Deadline(Indexed):
         require(default_s is None or default_s > 0, "default_s must be above 0")
         require(0 <= margin < 1, "margin must be from 0 to below 1")
         self._default_s, self._margin = default_s or math.inf, margin
+        warning = "No request has a deadline, so `deadline` is arrival order. Give deadline:default_s=SECONDS."
+        self.warnings_without = {} if default_s else {"deadline_s": warning}
         self._index: SortedMembers = SortedMembers(lambda request: (self._deadline_s(request), request.index))
 
     def on_attach(self, engine: Engine) -> None:
