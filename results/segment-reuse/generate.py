@@ -1,16 +1,20 @@
 """Hits and TTFT against the store's capacity, by segment and by prefix, on the `kv-repurpose` preset."""
 
+from itertools import product
 from pathlib import Path
 
 import pandas as pd
 
 import kvsim
 from kvsim.reporting.style import legend, new_figure, save_figure, set_axis, styles
+from kvsim_traces.workload import workload_settings
 
 HERE = Path(__file__).parent
 CAPACITIES_GB = (10, 30, 100, 300, 1000)
 ARMS = {"prefix": ("prefix", ""), "segment": ("segment", ""), "segment, selective": ("segment", ",write=selective")}
 PUBLISHED = (("segment", 30, 0.639), ("prefix", 30, 0.033), ("prefix", 1000, 0.179))  # by KV-Repurpose
+DOCUMENTS, EXPONENTS, SEEDS = (20, 30, 100, 1000), (1.0, 1.25, 1.5, 1.75), range(5)
+KV_TYPES = {"bf16": "", "fp8": " --kv-cache-dtype fp8"}
 
 
 def curve():
@@ -23,16 +27,19 @@ def curve():
 
 
 def sensitivity():
-    """The two unpublished parameters, at the three published points."""
-    rows = []
-    for documents, skew in ((100, 0.8), (100, 1.0), (100, 1.5), (100, 2.0), (30, 1.0), (1000, 1.0), (1000, 1.5)):
-        row = {"documents": documents, "zipf_exponent": skew}
+    """What was not published, at the three published points. These are of the cache alone, and means over seeds."""
+    rows, serve = [], workload_settings("kv-repurpose", engine="vllm")["serve"]
+    for documents, skew, dtype, seed in product(DOCUMENTS, EXPONENTS, KV_TYPES, SEEDS):
+        row = {"documents": documents, "zipf_exponent": skew, "kv_dtype": dtype}
+        settings = {"generator": f"documents={documents},skew={skew}", "serve": serve + KV_TYPES[dtype], "seed": seed}
         for reuse, gb, _ in PUBLISHED:
-            generator = f"documents={documents},skew={skew}"
-            result = kvsim.run("kv-repurpose", generator=generator, reuse=reuse, nvme_tier=f"{gb}GB")
-            row[f"{reuse}_hit_ratio_{gb}_gb"] = result.summary["hit_ratio"]
+            points = kvsim.hitrate("kv-repurpose", reuse=reuse, capacity_gib=gb * 1e9 / 2**30, **settings).points
+            row[f"{reuse}_hit_ratio_{gb}_gb"] = points["hit_ratio"].item()
         rows.append(row)
-    return pd.DataFrame(rows)
+    draws = pd.DataFrame(rows).groupby(["documents", "zipf_exponent", "kv_dtype"])
+    means = draws.mean()
+    worst = (means - [ratio for _, _, ratio in PUBLISHED]).abs().max(axis=1)
+    return means.assign(worst_error=worst, segment_stdev=draws.std()["segment_hit_ratio_30_gb"])
 
 
 def draw(table):
@@ -56,5 +63,5 @@ def draw(table):
 if __name__ == "__main__":
     table = curve()
     table.round(4).to_csv(HERE / "curve.csv")
-    sensitivity().round(4).to_csv(HERE / "sensitivity.csv", index=False)
+    sensitivity().round(4).to_csv(HERE / "sensitivity.csv")
     save_figure(draw(table), HERE / "curve.png", overwrite=True)
