@@ -34,7 +34,7 @@ def draw_ablation(table):
     figure, panels = new_figure(title, source=SOURCE, rows=len(workloads), columns=len(PANELS), size=size, sharey=True)
     unused = iter(panels)
     for workload, rows in workloads:
-        colours = [policy_colour(policy.replace("baseline", "stock")) for policy in rows["policy"]]
+        colours = [policy_colour(policy.replace("baseline", "stock").partition("+")[0]) for policy in rows["policy"]]
         for name, (label, unit) in PANELS.items():
             axes = next(unused)
             axes.barh(range(len(rows)), rows[name], color=colours, height=0.7)

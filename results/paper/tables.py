@@ -41,11 +41,18 @@ The rows "from the flags alone" let kvsim size that pool too, so they are the bl
 
 {flags}
 
-## SGLang's W2 with a larger pool
+## Settings that the paper does not state
 
-The pool is set by hand, to show how much of the error its size explains. These are not predictions.
+These are not predictions. Each row supposes one thing of all cells on both engines, and takes the pool from the flags
+unless it gives one. Its figures are the median and the worst error of the baseline and PEEK, over 8 published rows.
+Decoding is E2E less TTFT. [unstated.csv](unstated.csv) has every cell.
 
-{larger}
+{supposed}
+
+The next table is of cells whose published figures were not at hand. Each entry is the baseline's hit ratio and PEEK's,
+and then how many points each change to the preset moves them.
+
+{levers}
 """
 
 
@@ -62,14 +69,46 @@ def with_errors(table):
     return table.assign(**added)
 
 
-def write_report(table, path):
+def write_report(table, supposed, path):
     """Returns the table of errors."""
-    own, flags, larger = (table[table["pool"] == pool] for pool in ("preset", "flags", "larger"))
-    errors = _errors(own, pd.concat([own[own["engine"] == "sglang"], flags]))
-    cells = "\n\n".join(f"### {TITLES[engine]}\n\n{_cells(rows)}" for engine, rows in own.groupby("engine"))
+    own, flags = (table[table["pool"] == pool] for pool in ("preset", "flags"))
+    has_published = supposed["published_hit_ratio"].notna()
+    parts = {
+        "errors": _errors(own, pd.concat([own[own["engine"] == "sglang"], flags])),
+        "cells": "\n\n".join(f"### {TITLES[engine]}\n\n{_cells(rows)}" for engine, rows in own.groupby("engine")),
+        "flags": _cells(flags),
+        "supposed": _supposed(supposed[has_published]),
+        "levers": _levers(supposed[~has_published], own),
+    }
     with staged(path, overwrite=True) as scratch:
-        scratch.write_text(REPORT.format(errors=errors, cells=cells, flags=_cells(flags), larger=_cells(larger)))
-    return errors
+        scratch.write_text(REPORT.format(**parts))
+    return parts["errors"]
+
+
+def _supposed(table):
+    rows = []
+    for (workloads, supposed), own in table.groupby([table["workload"].str[:2].str.upper(), "supposed"], sort=False):
+        points = 100 * (own["hit_ratio"] - own["published_hit_ratio"]).abs()
+        decoding, published = (own[f"{side}e2e_mean_s"] - own[f"{side}ttft_mean_s"] for side in ("", "published_"))
+        ratios = [own[name] / own[PUBLISHED[name]] for name in ("requests_per_s", "ttft_mean_s")]
+        errors = [(ratio - 1).abs() for ratio in (*ratios, decoding / published)]
+        hits = f"{points.median():.1f} / {points.max():.1f} points"
+        rows.append([workloads, supposed, hits, *(f"{e.median():.0%} / {e.max():.0%}" for e in errors)])
+    rows.sort(key=lambda row: row[0])
+    return _markdown(["", "supposed", "hit ratio", "throughput", "mean TTFT", "decoding"], rows)
+
+
+def _levers(table, presets):
+    start = 100 * presets.set_index(list(KEYS))["hit_ratio"]
+    cells = list(table.groupby(["engine", "workload"]).groups)
+
+    def pairs(hits, spell):
+        return [", ".join(spell(hits[(*cell, arm)]) for arm in ("baseline", "peek")) for cell in cells]
+
+    rows = [["the preset", *pairs(start, "{:.1f}%".format)]]
+    for supposed, own in table.groupby("supposed", sort=False):
+        rows.append([supposed, *pairs(100 * own.set_index(list(KEYS))["hit_ratio"] - start, "{:+.1f}".format)])
+    return _markdown(["", *(f"{engine} {workload}" for engine, workload in cells)], rows)
 
 
 def _errors(own, blind):
