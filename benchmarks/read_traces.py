@@ -15,8 +15,8 @@ from measuring import write_copies
 from kvsim_traces.workload import load_workload
 
 ROWS = 1_000_000
-MAX_RATIO_TO_JSON = 2.0
-MAX_GIB = 2.0
+MAX_RATIO_TO_JSON = 1.2
+MAX_GIB = 0.6
 
 
 def cpu_s(work):

@@ -1,6 +1,8 @@
-"""How the whole process grows with the trace: ten Mooncake hours against one, and a million requests.
+"""How the whole process grows with the trace: ten Mooncake hours against one, and millions of requests.
 
 Usage: python benchmarks/scale.py PATH/conversation_trace.jsonl [CASE ...]
+
+The case `ten-million` runs only if it is named. It writes 3 GB to the temporary folder, and takes about 20 minutes.
 """
 
 import sys
@@ -16,6 +18,7 @@ CASES = {
     "overload": ("--replicas", 1),  # about 2.4 times what one replica can serve, so the queue grows throughout
     "peek-overload": ("--replicas", 1, "--policy", "peek"),
 }
+MILLIONS = {"million": (1_000_000, 1), "ten-million": (10_000_000, 8)}  # the requests, and the most GiB
 
 
 def main(source, cases):
@@ -28,10 +31,12 @@ def main(source, cases):
             one, ten = side_by_side(*((KVSIM, "run", trace, *CASES[name]) for trace in (source, ten_hours)))
             text = f"{name}: one hour {one}; ten {ten}, {ten.cpu_s / one.cpu_s:.1f} times (at most 12, and 1 GiB)"
             targets.check(text, met=ten.cpu_s <= 12 * one.cpu_s and ten.peak_mib <= 1024)
-        if "million" in cases:
-            million = write_copies(source, Path(folder) / "million.jsonl", 1_000_000, speed=8)
-            spent = cost(KVSIM, "run", million, "--replicas", 64)
-            targets.check(f"a million requests on 64 replicas: {spent} (at most 4 GiB)", met=spent.peak_mib <= 4096)
+        for requests, most_gib in (MILLIONS[name] for name in MILLIONS if name in cases):
+            spent = cost(
+                KVSIM, "run", write_copies(source, Path(folder) / "big.jsonl", requests, speed=8), "--replicas", 64
+            )
+            text = f"{requests:,} requests on 64 replicas: {spent} (at most {most_gib} GiB)"
+            targets.check(text, met=spent.peak_mib <= 1024 * most_gib)
     targets.finish()
 
 

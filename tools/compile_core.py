@@ -21,7 +21,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "sim"))
 from kvsim._compiled import BUILDS, PACKAGE, SUFFIX, current_build
 
 MODULES = {
-    ".": "clock",
+    ".": "clock record",
     "cache": "*",
     "engines": "acceptance kv_cache_manager output request request_queue scheduler",
     "engines/sglang": """bounded_lpm dfs_weight *_manager new_token_ratio peak_memory prefill_adder refusal request

@@ -136,6 +136,13 @@ def test_a_compressed_table_says_that_it_is_cut_short_wherever_the_cut_falls(rea
             read(whole[:end])
 
 
+def test_a_cut_inside_a_cell_of_several_lines_is_named_too(read):
+    whole = gzip.compress(("output_tokens,prompt,tenant\n" + '5,"one\ntwo\nthree",t\n' * 3).encode(), 0)
+    for end in range(50, len(whole)):
+        with pytest.raises(InputError, match="the compressed file is cut short"):
+            read(whole[:end])
+
+
 def test_a_bad_row_before_the_cut_keeps_its_own_message(read):
     with pytest.raises(InputError, match="line 2: num_decode_tokens is empty"):
         read(gzip.compress(CSV.replace("128", "").encode(), 0)[:-12])

@@ -152,3 +152,15 @@ def test_a_bad_logged_value_stops_reading_only_if_it_was_asked_for(read):
     assert warned(read(content), "ttft_ms cannot be used")
     with pytest.raises(InputError, match="line 2: ttft_ms is '-1'"):
         read(content, columns="logged_ttft_s=ttft_ms")
+
+
+def test_blanks_around_any_other_name_are_dropped_too(read):
+    fields = ("session", "template", "endpoint", "cache_salt", "adapter")
+    rows = (f"9,1,4,{','.join([name] * 6)}" for name in ("Acme", '" Acme "', "Acme\u00a0"))
+    trace = read(table(f"input_tokens,output_tokens,prefix_tokens,prefix,{','.join(fields)}", *rows))
+    assert {getattr(request, field) for request in trace.requests for field in fields} == {"Acme"}
+    assert len({request.segment_keys[0] for request in trace.requests}) == 1
+    events = '"[{""event_type"": ""text"", ""timestamp"": 5}]"'
+    rounds = (f"{name},9,0,1,{events}" for name in ("Acme", '"Acme "'))
+    trace = read(table("session_id,input_tokens_total,prefix_tokens,output_tokens,timing_events", *rounds))
+    assert [request.session for request in trace.requests] == ["Acme"] * 2

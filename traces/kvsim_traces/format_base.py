@@ -1,6 +1,6 @@
 """What a trace format is: a type of row, the fields that identify it, and how a row becomes requests."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic
@@ -15,6 +15,7 @@ from kvsim_traces.ingest.problems import BadRowError, ReadReport, shown
 from kvsim_traces.ingest.rows import RowT
 from kvsim_traces.limits import MAX_TOKENS
 from kvsim_traces.options import ReadOptions
+from kvsim_traces.packed import pack
 from kvsim_traces.shared import Sums, extended
 from kvsim_traces.trace import Detail, Prompt, TraceRequest
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from kvsim_traces.text.prompts import Prompts
 
 Signatures = tuple[tuple[str, ...], ...]
+_UNPACKED_IDS = 1_000_000  # Packing takes time, so a trace's first ids stay as they are.
 
 
 class Unnamed(msgspec.Struct, frozen=True, gc=False):
@@ -63,6 +65,8 @@ class Reader(Generic[RowT]):
         self._sums = Sums()
         self._token_ids: dict[int, int] = {}
         self._partial_blocks: dict[Hashable, int] = {}
+        self._block_lengths: dict[tuple[int, int], tuple[int, ...]] = {}
+        self._num_ids = 0
         self.replies: list[tuple[TraceRequest, tuple[Hashable, ...]]] = []
         self.prepare()
 
@@ -87,6 +91,13 @@ class Reader(Generic[RowT]):
     def requests(self, row: RowT) -> Iterable[TraceRequest]:
         """Raise BadRowError for a row that cannot be used. An empty id becomes the request's index."""
         raise NotImplementedError
+
+    def plain_requests(self, lines: list[str]) -> list[TraceRequest] | None:
+        """A short cut for rows that come by the million: one request for each line of JSON, with no warning.
+
+        None, with nothing changed that matters, has them read one by one.
+        """
+        return None
 
     def finish(self, requests: list[TraceRequest]) -> None:
         """Amend, in place, whatever depends on later rows. `requests` are in file order."""
@@ -137,15 +148,34 @@ class Reader(Generic[RowT]):
                 "Correct the row, or give the right block size with --hash-block-tokens."
             )
         self.detail_levels.add("blocks")
-        if not rest:
-            return ids, (size,) * full
-        if len(ids) == full:
+        if rest and len(ids) == full:
             if self.partial_block_ids:
                 self.report.warn_at_row("A partial last block has no hash id, so it matches nothing.")
-            return (*ids, self.unique_key()), (size,) * full + (rest,)
-        if self._partial_blocks.setdefault(ids[-1], rest) != rest:
+            return (*ids, self.unique_key()), self.block_lengths(size, tokens)
+        if rest and not self.keeps_its_length(ids[-1], rest):
             self.report.warn_at_row("A hash id has two lengths, and was read as two blocks.", f"id {shown(ids[-1])}")
-        return ids[:-1] + ((ids[-1], rest),), (size,) * full + (rest,)  # noqa: RUF005  unpacking copies twice
+        return self.block_keys(ids, rest), self.block_lengths(size, tokens)
+
+    def keeps_its_length(self, partial_block: Hashable, tokens: int) -> bool:
+        """To save memory, only the ids of a long trace's start are remembered."""
+        look_up = self._partial_blocks.get if self._num_ids > _UNPACKED_IDS else self._partial_blocks.setdefault
+        return look_up(partial_block, tokens) == tokens
+
+    def block_keys(self, ids: tuple[Hashable, ...], rest: int) -> Sequence[Hashable]:
+        """`rest` is the length of the last block, if that is partial."""
+        self._num_ids += len(ids)
+        packed = pack(ids, rest) if self._num_ids > _UNPACKED_IDS else None
+        if packed is not None:
+            return packed
+        return ids[:-1] + ((ids[-1], rest),) if rest else ids  # noqa: RUF005  unpacking copies twice
+
+    def block_lengths(self, size: int, tokens: int) -> tuple[int, ...]:
+        """Prompts of one length share the result."""
+        lengths = self._block_lengths.get((size, tokens))
+        if lengths is None:
+            full, rest = divmod(tokens, size)
+            lengths = self._block_lengths[size, tokens] = (size,) * full + (rest,) * (rest > 0)
+        return lengths
 
     @cached_property
     def prompts(self) -> "Prompts":

@@ -9,13 +9,13 @@ MAX_TOKENS = 100_000_000
 """In one prompt or one output."""
 MAX_REQUESTS = 50_000_000
 MAX_SEGMENTS = 500_000_000
-"""In a whole trace: blocks, named segments and token ids."""
+"""In a whole trace: blocks, named segments and token ids. Those that turns share do not count."""
 MAX_GENERATED = 5_000_000
-"""Any count that a generator is asked for, and the requests that it makes."""
+"""Any count but that of its requests that a generator is asked for; the requests that --users adds."""
 MAX_REPEATS = 2_000
 """Turns in a generated session; documents or tools in a generated prompt."""
 MAX_MESSAGES = 10_000
-"""In one ShareGPT conversation, whose reading time grows with the square of its messages."""
+"""In one ShareGPT conversation. Under some chat templates, its reading time grows with their square."""
 MAX_SECONDS = 1e10
 """A time or a pause; about 300 years."""
 MAX_WORKLOAD_CHARS = 2**20

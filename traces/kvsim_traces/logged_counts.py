@@ -1,7 +1,6 @@
 """Comparing the token counts that a log gives with the prompts that were read from it."""
 
 from collections.abc import Iterator
-from statistics import median
 
 from kvsim_traces.caveats import caveats_in
 from kvsim_traces.ingest.problems import shown
@@ -37,6 +36,8 @@ def _prompt_lengths(requests: list[TraceRequest], approximate: bool) -> Iterator
 
 
 def _length_cause(wrong: list[tuple[TraceRequest, int]], longest: int, approximate: bool) -> str:
+    from statistics import median  # Most runs start sooner without it.
+
     excess = [request.prompt_tokens - logged for request, logged in wrong]
     cached = [request.logged.cached_tokens or 0 if request.logged else 0 for request, _ in wrong]
     if min(excess) > 0:

@@ -7,6 +7,8 @@ from kvsim_traces.trace import TraceRequest
 
 def scaled_arrivals_s(requests: Iterable[TraceRequest], time_scale: float) -> list[float]:
     """A session moves as a whole, because users do not read or type faster when more of them arrive."""
+    if time_scale == 1:
+        return [request.arrival_s for request in requests]
     shifts_s: dict[str, float] = {}
     arrivals_s = []
     for request in requests:

@@ -24,8 +24,10 @@ from kvsim_traces.ingest.records import read_records
 from kvsim_traces.ingest.rows import UNUSED, RowParser
 from kvsim_traces.ingest.text import display_name
 from kvsim_traces.limits import MAX_BAD_IN_A_ROW, MAX_REQUESTS, MAX_SEGMENTS
+from kvsim_traces.memory import MemoryGuard
 from kvsim_traces.options import ReadOptions, check_options
 from kvsim_traces.sessions import warn_of_overlapping_turns
+from kvsim_traces.shared import Head
 from kvsim_traces.token_tree import link_replies
 from kvsim_traces.trace import Detail, Trace, TraceRequest
 
@@ -78,6 +80,9 @@ class _TraceLoader:
         self._format = ""
         self._errors: list[str] = []
         self._skipped = self._bad_in_a_row = self._segments = self._files = 0
+        self._guard = MemoryGuard("Read a part of it, as with --limit {}.")
+        self._before_file = 0  # the requests of earlier files
+        self._takes_batches = False
 
     def trace(self) -> Trace:
         limit = self._options.limit or MAX_REQUESTS + 1
@@ -93,9 +98,7 @@ class _TraceLoader:
                 cause = f"It is in {self._format} format, but no row records a finished call to a model."
             notes = self._report.warnings() if reader is None or not self._errors else ()  # What was passed over.
             raise InputError(" ".join([f"{name} holds no requests. {cause}", *notes]))
-        times_s = reader.clock.final_times([request.arrival_s for request in self.requests])
-        for request, time_s in zip(self.requests, times_s, strict=True):
-            force_setattr(request, "arrival_s", time_s)
+        self._set_final_times(reader)
         self._name_requests()
         if reader.replies:
             link_replies(self.requests, reader.replies)
@@ -116,6 +119,12 @@ class _TraceLoader:
             faults=tuple(self._errors),
         )
 
+    def _set_final_times(self, reader: Reader[Any]) -> None:
+        read_s = [request.arrival_s for request in self.requests]
+        times_s = reader.clock.final_times(read_s)
+        for request, time_s in zip(self.requests, times_s, strict=True) if times_s is not read_s else ():
+            force_setattr(request, "arrival_s", time_s)
+
     def _list_files(self) -> Iterable[str]:
         if not self._in_folder:
             return [self._source]
@@ -123,7 +132,8 @@ class _TraceLoader:
 
     def _read_file(self, file: str, limit: int) -> None:
         parser, may_wait = None, self.rows is None and not self._options.limit  # Those two keep the file's order.
-        records = read_records(file, self._detector.is_header, self._numbers, self._report)
+        self._before_file, self._takes_batches = len(self.requests), False
+        records = read_records(file, self._detector.is_header, self._numbers, self._report, self._take_batch)
         try:
             for record in self._detector.past_preamble(self._detector.unwrapped(records), self._report):
                 try:
@@ -162,12 +172,23 @@ class _TraceLoader:
         looks = name == "table" or (name != "native" and not reader.mixed_rows and familiar_columns(tuple(first)))
         self._logged = LoggedColumns(logged, self._numbers, self._report) if logged or looks else None
         self._files += 1
+        self._takes_batches = not (columns or implied or self._logged) and self.rows is None
         return parser
 
     def _parser(self, reader: Reader[Any], columns: dict[str, str]) -> RowParser[Any]:
         return RowParser(
             reader.row_type, self._numbers, aliases=reader.aliases, columns=columns, on_unknown=reader.unknown_field
         )
+
+    def _take_batch(self, lines: list[str], last_number: int) -> bool:
+        fits = len(self.requests) + len(lines) < (self._options.limit or MAX_REQUESTS)
+        requests = self._reader.plain_requests(lines) if self._reader and self._takes_batches and fits else None
+        if requests is None:
+            return False
+        self.requests += requests
+        self._report.number, self._bad_in_a_row = last_number, 0
+        self._count(sum([len(request.segment_tokens) for request in requests]), len(requests))
+        return True
 
     def _put_off(self, row: object, record: str | dict[str, Any]) -> bool:
         assert self._reader is not None
@@ -190,8 +211,8 @@ class _TraceLoader:
         try:
             for request in self._reader.requests(row):
                 self.requests.append(request)
-                self._segments += len(request.segment_keys)
-                if len(self.requests) >= limit or self._segments > MAX_SEGMENTS:
+                self._count(len(request.segment_tokens), 1, shared=isinstance(request.segment_keys, Head))
+                if len(self.requests) >= limit:
                     break
             if self._logged and len(self.requests) == before + 1:
                 self._logged.fill(self.requests[-1], as_fields(record))
@@ -202,7 +223,16 @@ class _TraceLoader:
         if self.rows is not None:
             text = record.strip() if isinstance(record, str) else msgspec.json.encode(record).decode()
             self.rows.append(SourceRow(text, tuple(self.requests[before:])))
-        if self._segments > MAX_SEGMENTS or len(self.requests) > MAX_REQUESTS:
+
+    def _count(self, segments: int, requests: int, *, shared: bool = False) -> None:
+        """Refuses the trace as soon as it is clear that it is too large."""
+        self._segments += 0 if shared else segments
+        expected = done = len(self.requests)
+        if self._guard.is_due(segments, requests):
+            expected = self._before_file + int((done - self._before_file) / self._report.share_read())
+            expected = min(expected, self._options.limit or expected)
+            self._guard.check(f"{display_name(self._source)} seems to have at least", done, expected)
+        if self._segments > MAX_SEGMENTS or expected > MAX_REQUESTS:
             raise InputError(
                 f"{self._report.place}: the trace is over the limit of {MAX_REQUESTS:,} requests or "
                 f"{MAX_SEGMENTS:,} segments. Read a part of it with --limit."
@@ -211,6 +241,8 @@ class _TraceLoader:
     def _skip(self, error: BadRowError) -> None:
         is_cut = self._report.number == self._report.cut_at  # Half a row can look wrong in any way.
         message = f"{self._report.place}: {CUT_SHORT if is_cut else error}"
+        if self._report.cut_at and not is_cut and CUT_SHORT not in message:  # A row may span lines.
+            message += f" At line {self._report.cut_at}, {CUT_SHORT}"
         if not self._options.skip_bad_lines:
             raise InputError(f"{message} (--skip-bad-lines goes on without such lines.)") from None
         self._skipped += 1
@@ -221,11 +253,12 @@ class _TraceLoader:
             raise InputError(f"Over {MAX_BAD_IN_A_ROW:,} lines in a row are bad. The last is {message}") from None
 
     def _name_requests(self) -> None:
+        has_names = any(map(attrgetter("id"), self.requests))
         for index, request in enumerate(self.requests):
             if not request.id:
                 force_setattr(request, "id", str(index))
-        taken = {request.id for request in self.requests}
-        if len(taken) == len(self.requests):
+        taken = {request.id for request in self.requests} if has_names else set()
+        if len(taken) in (0, len(self.requests)):
             return
         self._report.warn(f"Where ids repeat, #INDEX was added to them ({len(self.requests) - len(taken):,} in all).")
         seen = set()

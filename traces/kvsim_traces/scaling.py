@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from kvsim_traces.errors import InputError
 from kvsim_traces.limits import MAX_GENERATED, MAX_SEGMENTS
+from kvsim_traces.memory import MemoryGuard
 from kvsim_traces.shared import extended, starts_with
 from kvsim_traces.token_tree import Keys, whole_keys
 from kvsim_traces.trace import Trace, TraceRequest
@@ -40,6 +41,7 @@ def scale_users(trace: Trace, factor: float, seed: int) -> Trace:
     copier, starts = _Copier(trace, users), _Starts([requests[own[0]].arrival_s for own in turns])
     # The second number orders requests that have the same time, which all do in a closed loop.
     placed = [(request.arrival_s, float(position), request) for position, request in enumerate(requests)]
+    guard = MemoryGuard("Lower --users, or read a part with --limit.")
     for copy in range(1, math.ceil(wanted / len(turns))):
         rng, chosen = _draw(seed, copy, len(turns))
         for user in chosen[: wanted - copy * len(turns)]:
@@ -48,6 +50,9 @@ def scale_users(trace: Trace, factor: float, seed: int) -> Trace:
             for position in turns[user]:
                 arrival_s = start_s + (requests[position].arrival_s - requests[first].arrival_s)
                 placed.append((arrival_s, rank + position - first, copier.copy(position, copy, arrival_s)))
+                if guard.is_due(len(requests[position].segment_tokens)):
+                    added = len(placed) - len(requests)
+                    guard.check("--users adds about", added, max(int((factor - 1) * len(requests)), added))
     placed.sort(key=lambda entry: entry[:2])
     return replace(trace, requests=[request for _, _, request in placed], warnings=tuple(warnings))
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from kvsim_traces.errors import InputError
-from kvsim_traces.limits import MAX_GENERATED, MAX_REPEATS, MAX_TOKENS
+from kvsim_traces.limits import MAX_GENERATED, MAX_REPEATS, MAX_REQUESTS, MAX_TOKENS
 from kvsim_traces.options import ReadOptions
 from kvsim_traces.shared import extended
 from kvsim_traces.trace import TraceRequest
@@ -98,7 +98,7 @@ class RandomStreams:
 class Generator(Struct, frozen=True, kw_only=True):
     """The parameters that every kind has."""
 
-    requests: Count = 1000
+    requests: Annotated[int, Meta(ge=1, le=MAX_REQUESTS)] = 1000
     rate_per_s: Annotated[float, Meta(ge=0, le=1e9)] = 0.0
     """Requests per second, or sessions where the kind has them. 0 makes all ready at once: a closed loop."""
     gap_cv: Annotated[float, Meta(ge=0, le=30)] = 1.0

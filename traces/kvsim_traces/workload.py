@@ -12,8 +12,10 @@ from kvsim_traces.frontend import Frontend
 from kvsim_traces.generators import build_generator
 from kvsim_traces.limits import MAX_SEGMENTS, MAX_TOKENS
 from kvsim_traces.logged_counts import disagreements
+from kvsim_traces.memory import MemoryGuard
 from kvsim_traces.options import ReadOptions, check_options
 from kvsim_traces.read_trace import read_trace
+from kvsim_traces.shared import Head
 from kvsim_traces.trace import Trace
 from kvsim_traces.workload_file import Recipe, find_recipe, toml_value
 
@@ -60,9 +62,14 @@ def _generate(recipe: Recipe, options: ReadOptions) -> Trace:
     overrides = {k: toml_value(v) for k, v in parse_assignments(options.generator or "", "--generator").items()}
     where = f"{recipe.source} with --generator" if overrides else recipe.source
     requests, segments = [], 0
-    for request in islice(build_generator(recipe.generator | overrides, where).generate(options), options.limit):
+    generator, guard = build_generator(recipe.generator | overrides, where), MemoryGuard("Ask for {:,} or fewer.")
+    for request in islice(generator.generate(options), options.limit):
         requests.append(request)
-        segments += len(request.segment_keys)
+        segments += 0 if isinstance(request.segment_keys, Head) else len(request.segment_keys)
+        if guard.is_due(len(request.segment_keys)):
+            guard.check(
+                f"{where} makes about", len(requests), min(generator.requests, options.limit or generator.requests)
+            )
         if request.prompt_tokens > MAX_TOKENS:
             raise InputError(f"{where} makes a prompt of over {MAX_TOKENS:,} tokens. Ask for shorter parts.")
         if segments > MAX_SEGMENTS:

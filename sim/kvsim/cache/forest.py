@@ -1,9 +1,11 @@
 """All of a trace's prompts as paths in one compressed trie, so that nothing later has to look at tokens."""
 
+from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from operator import attrgetter
 
 from kvsim.policies._tokens import Tokens, first_difference
+from kvsim_traces.packed import PackedIds
 from kvsim_traces.shared import starts_with
 from kvsim_traces.trace import TraceRequest
 
@@ -15,7 +17,7 @@ _SAMPLED_PATHS = 1000
 class Node:
     """Tokens `start..end` of every sequence that passes through. A block belongs to the node of its last token."""
 
-    __slots__ = ("end", "index", "is_reusable_output", "line", "parent", "start")
+    __slots__ = ("end", "is_reusable_output", "line", "parent", "start")
 
     def __init__(self, parent: "Node | None", start: int, end: int) -> None:
         self.parent = parent
@@ -23,7 +25,6 @@ class Node:
         self.end = end
         self.is_reusable_output = False  # an output that the trace names, so that other prompts can contain it
         self.line: Line | None = None
-        self.index = -1  # its place in a path, if it is on a line
 
 
 Path = tuple[Node, ...]
@@ -79,7 +80,8 @@ def path_to(node: Node) -> Path:
         nodes.append(node)
         node = node.parent
     nodes.reverse()
-    return tuple(nodes) if node.line is None else node.line.path[: node.index + 1] + tuple(nodes)
+    line = node.line
+    return tuple(nodes) if line is None else line.path[: bisect_right(line.ends, node.end)] + tuple(nodes)
 
 
 def stretches_to(node: Node) -> list[Node]:
@@ -114,15 +116,18 @@ def _are_long(tips: list[Node]) -> bool:
 def _draw_lines(ends: list[Node]) -> None:
     """The longest sequences choose first, so that a path crosses few lines."""
     ends.sort(key=attrgetter("end"), reverse=True)
+    passed: set[Node] = set()  # those that are on too short a chain
     for end in ends:
-        node, count = end, 0
-        while node.index < 0 and node.parent is not None:
-            node.index, node, count = 0, node.parent, count + 1
-        if count >= _FEWEST_ON_A_LINE:
-            path = path_to(end)
-            line = Line(path, path[-count])
-            for index in range(len(path) - count, len(path)):
-                path[index].line, path[index].index = line, index
+        node, chain = end, []
+        while node.parent is not None and node.line is None and node not in passed:
+            chain.append(node)
+            node = node.parent
+        if len(chain) < _FEWEST_ON_A_LINE:
+            passed.update(chain)
+            continue
+        line = Line(path_to(end), chain[-1])
+        for node in chain:
+            node.line = line
 
 
 class _Edge:
@@ -144,12 +149,12 @@ class _Builder:
         self._last_turns: dict[str, tuple[TraceRequest, _Edge]] = {}  # by session
 
     def add_prompt(self, request: TraceRequest) -> Node:
-        keys, namespace, session = request.segment_keys, request.namespace, request.session
+        keys, namespace, session = request.segment_keys, (request.cache_salt, request.adapter), request.session
         last = None if session is None else self._last_turns.get(session)
         if last is not None and last[0].namespace == namespace and starts_with(keys, last[0].segment_keys):
             edge = last[1]
-        elif namespace in self._roots:
-            edge = self._roots[namespace]
+        elif root := self._roots.get(namespace):
+            edge = root
         else:
             edge = self._roots[namespace] = _Edge(Node(None, 0, 0), (), 0)
         edge = _descend(edge, keys, request.segment_tokens)
@@ -172,22 +177,28 @@ class _Builder:
         return child.node
 
 
-def _descend(edge: _Edge, keys: Sequence[Hashable], tokens: Sequence[int]) -> _Edge:
-    """Follow `keys` from the end of `edge`, splitting and adding as needed, to an edge that ends with them."""
+def _descend(edge: _Edge, kept_keys: Sequence[Hashable], tokens: Sequence[int]) -> _Edge:
+    """Follow those keys from the end of `edge`, splitting and adding as needed, to an edge that ends with them."""
+    keys = _readable(kept_keys)
     stop = len(keys)
-    while edge.stop < stop:
-        first, above = edge.stop, edge.node
-        if edge.children is None:
-            edge.children = {}
-        child = edge.children.get(keys[first])
+    while (first := edge.stop) < stop:
+        children, key = edge.children, keys[first]
+        if children is None:
+            children = edge.children = {}
+        child = children.get(key)
         if child is None:
-            node = Node(above, above.end, above.end + sum(tokens[first:]))
-            child = edge.children[keys[first]] = _Edge(node, keys, stop)
-        elif child.stop > first + 1 and keys[first : child.stop] != child.keys[first : child.stop]:
-            shared = first_difference(keys, child.keys, first, child.stop)
-            child = edge.children[keys[first]] = _split(child, shared, sum(tokens[first:shared]))
+            above = edge.node
+            child = children[key] = _Edge(Node(above, above.end, above.end + sum(tokens[first:])), kept_keys, stop)
+        elif child.stop > first + 1:
+            shared = first_difference(keys, _readable(child.keys), first + 1, child.stop)
+            if shared < child.stop:
+                child = children[key] = _split(child, shared, sum(tokens[first:shared]))
         edge = child
     return edge
+
+
+def _readable(keys: Sequence[Hashable]) -> Sequence[Hashable]:
+    return keys[:] if type(keys) is PackedIds else keys
 
 
 def _split(lower: _Edge, stop: int, tokens: int) -> _Edge:

@@ -1,6 +1,7 @@
 """The figures that depend on how the requests lie in time: sessions, the loaded span, and overload."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 from kvsim.clock import PS_PER_S
 from kvsim.record import Record
@@ -13,10 +14,8 @@ _FEWEST_WAITING = 10
 
 def openers(records: Sequence[Record]) -> list[Record]:
     """The requests that follow no earlier turn."""
-    first: dict[object, Record] = {}
-    for record in records:
-        first.setdefault(record.session_key, record)
-    return list(first.values())
+    first: dict[str, Record] = {}
+    return [r for r in records if r.request.session is None or first.setdefault(r.request.session, r) is r]
 
 
 def is_paced(starts: Sequence[Record]) -> bool:
@@ -40,9 +39,9 @@ def session_times_s(records: Sequence[Record], warmup: int) -> list[float]:
 def loaded_s(records: Sequence[Record]) -> float:
     """The time in which at least one request was in flight."""
     total_ps = reach_ps = 0
-    for start_ps, end_ps in sorted([(record.sent_ps, record.finish_ps or 0) for record in records]):
-        if end_ps > reach_ps:
-            total_ps += end_ps - max(start_ps, reach_ps)
+    for record in sorted(records, key=attrgetter("sent_ps")):
+        if (end_ps := record.finish_ps or 0) > reach_ps:
+            total_ps += end_ps - max(record.sent_ps, reach_ps)
             reach_ps = end_ps
     return total_ps / PS_PER_S
 

@@ -138,8 +138,7 @@ def _policy_counters(simulation: Simulation) -> dict[str, float]:
 
 
 def _prefill_figures(prefill: LoadedRun, measured: Sequence[Record], moved_bytes: int) -> PrefillFigures:
-    by_worker = [msgspec.structs.replace(record, replica=record.prefill_replica) for record in measured]
-    figures, config = fleet_figures(by_worker, prefill.num_ranks), describe_config(prefill)
+    figures, config = fleet_figures(measured, prefill.num_ranks, by_prefill=True), describe_config(prefill)
     return {
         "kv_tokens": prefill.scheduler.kv_tokens,
         "gpus": prefill.gpus,

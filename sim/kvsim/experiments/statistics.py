@@ -1,5 +1,6 @@
 """Summary figures from request records, whether simulated or measured."""
 
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from math import fsum
@@ -20,8 +21,8 @@ def summarize(records: Sequence[Record], warmup: int, targets: Targets | None = 
     prompt_tokens = sum(record.request.prompt_tokens for record in measured)
     cached_tokens = sum(record.cached_tokens for record in measured)
     output_tokens = sum(record.request.output_tokens for record in measured)
-    ttft_s = [((record.first_token_ps or 0) - record.sent_ps) / PS_PER_S for record in measured]
-    warm = [2 * record.cached_tokens >= record.request.prompt_tokens for record in measured]
+    ttft_s = array("d", (((record.first_token_ps or 0) - record.sent_ps) / PS_PER_S for record in measured))
+    warm = bytes(2 * record.cached_tokens >= record.request.prompt_tokens for record in measured)
     starts, busy_s, sessions_s = openers(records), loaded_s(records), session_times_s(records, warmup)
     paced = is_paced(starts)
     good = sum([not any(targets.misses(record, paced=paced)) for record in measured]) if targets else 0
@@ -66,11 +67,11 @@ def measured_records(records: Sequence[Record], warmup: int) -> list[Record]:
     return [record for record in records[warmup:] if not record.rejection]
 
 
-def fleet_figures(measured: Sequence[Record], replicas: int) -> FleetFigures:
+def fleet_figures(measured: Sequence[Record], replicas: int, *, by_prefill: bool = False) -> FleetFigures:
     """Hits and load per replica. `imbalance` is the busiest one's requests over the mean: 1 when they are even."""
     groups: list[list[Record]] = [[] for _ in range(replicas)]
     for record in measured:
-        groups[record.replica or 0].append(record)
+        groups[(record.prefill_replica if by_prefill else record.replica) or 0].append(record)
     rows: list[ReplicaFigures] = []
     for index, group in enumerate(groups):
         prompt_tokens = sum(record.request.prompt_tokens for record in group)

@@ -22,6 +22,7 @@ from kvsim_traces.ingest.rows import UNUSED
 from kvsim_traces.options import ReadOptions
 
 _FALLBACK = "table"
+_MOONCAKE = {"timestamp", "inputlength", "outputlength", "hashids"}  # It is known without importing every format.
 _LISTED_COLUMNS = 30
 _PREAMBLE_ROWS, _PREAMBLE_CHARS = 200, 2**22
 
@@ -33,7 +34,12 @@ class UnknownFormatError(InputError):
 @cache
 def readers() -> dict[str, type[Reader[Any]]]:
     names = [module.name for module in pkgutil.iter_modules(__path__)]
-    return {name.replace("_", "-"): import_module(f"{__name__}.{name}").READER for name in names}
+    return {name.replace("_", "-"): _reader(name) for name in names}
+
+
+def _reader(name: str) -> type[Reader[Any]]:
+    reader: type[Reader[Any]] = import_module(f"{__name__}.{name.replace('-', '_')}").READER
+    return reader
 
 
 class FormatDetector:
@@ -55,7 +61,7 @@ class FormatDetector:
 
     def detect(self, first: dict[str, Any], place: str) -> tuple[str, type[Reader[Any]]]:
         name = self._forced or _recognise(first)
-        if self._columns and not self._forced and not (name and self._mapping_fits(readers()[name])):
+        if self._columns and not self._forced and not (name and self._mapping_fits(_reader(name))):
             name = _FALLBACK
         if name in (None, "native"):  # A newer native format may not be recognised at all.
             check_version(first.get("format"), place)
@@ -64,16 +70,16 @@ class FormatDetector:
                 f"{place}: no known format has the columns {_listed(first)}. Say which holds what, as in "
                 "--columns arrival=NAME,prompt_tokens=NAME,output_tokens=NAME (see docs/traces.md)."
             )
-        return name, readers()[name]
+        return name, _reader(name)
 
     def _mapping_fits(self, reader: type[Reader[Any]]) -> bool:
         """Whether --columns names only fields of this format, and none that holds the prompt."""
-        by_name, table = _fields_by_name(reader), _fields_by_name(readers()[_FALLBACK])
+        by_name, table = _fields_by_name(reader), _fields_by_name(_reader(_FALLBACK))
         return all(name in by_name and table.get(name) not in PROMPT_FIELDS for name in map(fold, self._columns))
 
     def checked_columns(self, name: str, first: dict[str, Any], place: str) -> dict[str, str]:
         """The column for each field that --columns or the format's `fallback_columns` fill. Each is in `first`."""
-        reader = readers()[name]
+        reader = _reader(name)
         fields, by_name = {*reader.row_type.__struct_fields__, *LOGGED_FIELDS}, _fields_by_name(reader)
         checked = {}
         for field, column in self._columns.items():
@@ -107,7 +113,7 @@ class FormatDetector:
                 name = _recognise(as_fields(record))
             except BadRowError:
                 break
-            if name and readers()[name].mixed_rows and self._forced in (None, name):
+            if name and _reader(name).mixed_rows and self._forced in (None, name):
                 del held[:-1]
             chars += len(record)
             if name or len(held) >= _PREAMBLE_ROWS or chars > _PREAMBLE_CHARS:
@@ -143,6 +149,8 @@ def _fields_by_name(reader: type[Reader[Any]]) -> dict[str, str]:
 
 def _recognise(columns: Iterable[str]) -> str | None:
     folded = set(map(fold, [*columns, *_nested(columns)] if isinstance(columns, dict) else columns))
+    if folded == _MOONCAKE:
+        return "mooncake"
     matches = []
     for name, reader in readers().items():
         present = folded | {fold(field) for alias, field in reader.aliases.items() if fold(alias) in folded}

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import DecodeError, Meta, Struct, json
 
 from kvsim_traces.format_base import Reader, Signatures, joined
 from kvsim_traces.ingest.cells import session_or_none
 from kvsim_traces.ingest.problems import BadRowError
-from kvsim_traces.ingest.rows import HashIds, Label, Row, Time, Tokens
+from kvsim_traces.ingest.rows import HashIds, Label, Row, SomeTokens, Time, Tokens
 from kvsim_traces.limits import MAX_SECONDS
 from kvsim_traces.text.messages import Message
 from kvsim_traces.trace import Prompt, TraceRequest
@@ -37,6 +37,15 @@ class MooncakeRow(Row, kw_only=True):
     tools: list[Any] | None = None
 
 
+class _PlainRow(Row):
+    """All that Mooncake's own traces have."""
+
+    timestamp: Annotated[float, Meta(gt=0)]
+    input_length: SomeTokens
+    output_length: SomeTokens
+    hash_ids: tuple[int, ...]
+
+
 class _SessionSoFar(Struct):
     last: TraceRequest
     messages: list[Message | TraceRequest]
@@ -60,22 +69,36 @@ class Mooncake(Reader[MooncakeRow]):
 
     def prepare(self) -> None:
         self._sessions: dict[str | None, _SessionSoFar] = {}
+        self._decode_plain = json.Decoder(_PlainRow).decode
+        self._counts: dict[int, int] = {}  # one object for each number of tokens
 
     def requests(self, row: MooncakeRow) -> Iterable[TraceRequest]:
-        ids, tokens, time = row.hash_ids, row.input_length, row.timestamp
-        if not (ids and tokens and time is not None and row.output_length) or row.session_id or row.delay:
-            return (self._turn(row),)
-        # A fast path: plain Mooncake rows come by the million, and have no sessions or text.
-        keys, lengths = self.block_prompt(ids, tokens)
-        request = TraceRequest(
-            id="",
-            segment_keys=keys,
-            segment_tokens=lengths,
-            prompt_tokens=tokens,
-            output_tokens=row.output_length,
-            arrival_s=self.clock.seconds(time),
-        )
-        return (request,)
+        return (self._turn(row),)
+
+    def plain_requests(self, lines: list[str]) -> list[TraceRequest] | None:
+        size, counts, requests = self.block_tokens, self._counts, []
+        if size is None or "blocks" not in self.detail_levels or not self.clock.reads_numbers:
+            return None
+        time, time_s = 0.0, 0.0
+        try:
+            for row in map(self._decode_plain, lines):
+                ids, tokens, rest = row.hash_ids, row.input_length, row.input_length % size
+                if len(ids) != -(-tokens // size) or (rest and not self.keeps_its_length(ids[-1], rest)):
+                    return None
+                if row.timestamp != time:
+                    time, time_s = row.timestamp, self.clock.seconds(row.timestamp)
+                request = TraceRequest(
+                    id="",
+                    segment_keys=self.block_keys(ids, rest),
+                    segment_tokens=self.block_lengths(size, tokens),
+                    prompt_tokens=counts.setdefault(tokens, tokens),
+                    output_tokens=counts.setdefault(row.output_length, row.output_length),
+                    arrival_s=time_s,
+                )
+                requests.append(request)
+        except (DecodeError, BadRowError):
+            return None
+        return requests
 
     def finish(self, requests: list[TraceRequest]) -> None:
         """GuideLLM and others write seconds under Mooncake's names, and only fractions or the rate give that away."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 
@@ -10,7 +10,7 @@ import msgspec
 
 from kvsim_traces.errors import InputError
 from kvsim_traces.ingest.problems import BadRowError
-from kvsim_traces.ingest.text import split_lines
+from kvsim_traces.ingest.text import line_batches
 from kvsim_traces.limits import MAX_BLANK_CHARS, MAX_NESTING, MAX_RECORD_CHARS
 
 _TOO_DEEP = f"nested more than {MAX_NESTING} levels deep. Flatten it."
@@ -21,15 +21,20 @@ _ARRAY_OF_ROWS = re.compile(r"\[\s*(?:[\[{\]]|\Z)")
 _INDENTED = re.compile(r'[{\[][ \t]*\n|\{[^\n]*[^}\s][ \t]*\n[ \t]*"')
 _ONE_TO_A_LINE = re.compile(r'\{|\[\s*[-\d"]|[^\n]*\n\s*\{\s*"')
 
+TakeLines = Callable[[list[str], int], bool]
+"""Is offered a batch of JSON Lines and the number of its last. If it takes them all, they are not yielded."""
 
-def json_records(head: str, chunks: Iterable[str], name: str) -> Iterator[tuple[int, str | BadRowError]] | None:
+
+def json_records(
+    head: str, chunks: Iterable[str], name: str, take: TakeLines
+) -> Iterator[tuple[int, str | BadRowError]] | None:
     """Each record's text with its first line's number; or None if `head`, the start of `chunks`, is not JSON."""
     start = _match_end(_COMMENTS, head, 0)
     if _ARRAY_OF_ROWS.match(head, start):
         return _JsonStream(chunks, name, start).array()
     if _INDENTED.match(head, start):
         return _JsonStream(chunks, name, start).sequence()
-    return _lines(chunks, name) if _ONE_TO_A_LINE.match(head, start) else None
+    return _lines(chunks, name, take) if _ONE_TO_A_LINE.match(head, start) else None
 
 
 @lru_cache(maxsize=1)  # Format detection decodes the first record, perhaps the whole file, several times.
@@ -67,14 +72,20 @@ def _check_depth(value: object) -> None:
     raise BadRowError(_TOO_DEEP)
 
 
-def _lines(chunks: Iterable[str], name: str) -> Iterator[tuple[int, str]]:
-    last_record = 0
-    for number, line in enumerate(split_lines(chunks, name), 1):
-        if line[0] == "{" or not (line.isspace() or line.lstrip().startswith(("#", "//"))):
-            last_record = number
-            yield number, line
-        elif number - last_record > MAX_BLANK_CHARS:
-            raise InputError(f"{name}, line {number}: over {MAX_BLANK_CHARS:,} lines without a request. Remove them.")
+def _lines(chunks: Iterable[str], name: str, take: TakeLines) -> Iterator[tuple[int, str]]:
+    number = last_record = 0
+    for lines in line_batches(chunks, name):
+        if take(lines, number + len(lines)):
+            number = last_record = number + len(lines)
+            continue
+        for line in lines:
+            number += 1
+            if line[0] == "{" or not (line.isspace() or line.lstrip().startswith(("#", "//"))):
+                last_record = number
+                yield number, line
+            elif number - last_record > MAX_BLANK_CHARS:
+                fault = f"over {MAX_BLANK_CHARS:,} lines without a request"
+                raise InputError(f"{name}, line {number}: {fault}. Remove them.")
 
 
 def _match_end(pattern: re.Pattern[str], text: str, start: int) -> int:

@@ -1,6 +1,6 @@
 """Problems in a trace: an error loses the row, and a warning says how an oddity was read."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 CUT_SHORT = "the compressed file is cut short. Copy it again."
@@ -20,6 +20,8 @@ class ReadReport:
         self.number = 0
         self.cut_at: int | None = None
         """The line in which a compressed file breaks off, once reading has come to it."""
+        self.share_read: Callable[[], float] = lambda: 1.0
+        """Of the file."""
         self.num_row_warnings = 0
         self._seen: dict[str, tuple[str, int]] = {}
 

@@ -61,7 +61,7 @@ class RowParser(Generic[RowT]):
         assert isinstance(info, inspect.StructType)
         self._info = info
         fields = self._fields_by_name(info).values()
-        self._labels = {f.encode_name for f in fields if f.type == _LABEL and not f.required}
+        self._labels = {f.encode_name: f.required for f in fields if f.type == _LABEL}
         self._times = {f.encode_name for f in fields if _LABEL in getattr(f.type, "types", ())}
         self._decoder = None if columns else msgspec.json.Decoder(row_type)
 
@@ -91,10 +91,10 @@ class RowParser(Generic[RowT]):
 
     def _tidy_labels(self, row: dict[str, Any]) -> None:
         """Unlike JSON, a table has no sure way to say null, and blanks around its cells cannot be seen."""
-        for name in self._labels:
+        for name, is_required in self._labels.items():
             if isinstance(label := row.get(name), str):
                 row[name] = label.strip()
-                if row[name] in NO_NAME:
+                if row[name] in NO_NAME and not is_required:
                     del row[name]
 
     def _add_dates(self, row: dict[str, Any], cells: dict[str, Any]) -> None:

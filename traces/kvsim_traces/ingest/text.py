@@ -1,28 +1,21 @@
 """Bytes to text: standard input, compression, encodings and line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
 import json
-import lzma
+import os
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
-
-import filetype
 
 from kvsim_traces.errors import InputError
 from kvsim_traces.ingest.problems import CUT_SHORT
 from kvsim_traces.limits import MAX_BLANK_CHARS, MAX_RECORD_CHARS
 
 _CHUNK_BYTES = 2**16
-# Not xopen: its gzip reader drops the last whole lines of a file that is cut short, which --skip-bad-lines keeps.
-_DECOMPRESSORS: dict[str, Any] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open, "lzma": lzma.open}
-_ARCHIVES = {"zip": "a zip archive or a spreadsheet", "zst": "compressed with zstd"}
 
 
 def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
@@ -53,28 +46,24 @@ def open_bytes(source: str) -> Iterator[io.BufferedReader]:
             stream: Any = sys.stdin.buffer if source == "-" else stack.enter_context(Path(source).open("rb"))
             if not hasattr(stream, "peek"):
                 stream = io.BufferedReader(stream)
-            for kind, decompress in _DECOMPRESSORS.items():
-                if _packing(stream) == kind:
-                    stream = stack.enter_context(decompress(stream))
-            if archive := _ARCHIVES.get(_packing(stream)):
-                raise InputError(f"{name} is {archive}. Unpack it, or save it as CSV or JSON Lines.")
+            if not stream.peek(1).startswith(b"{"):  # JSON Lines start sooner without those libraries.
+                from kvsim_traces.ingest.compression import unpacked
+
+                stream = stack.enter_context(unpacked(stream, name))
             yield stream
     except EOFError as error:
         raise InputError(f"Cannot read {name}: {CUT_SHORT}") from error
-    except (OSError, zlib.error, lzma.LZMAError) as error:
-        reason = getattr(error, "strerror", None) or f"its compressed data is damaged ({error})"
+    except OSError as error:
+        reason = error.strerror or f"its compressed data is damaged ({error})"
         raise InputError(f"Cannot read {name}: {reason}. Check the path and the file.") from error
 
 
-def _packing(stream: io.BufferedReader) -> str:
-    """By the content, whatever the file's name."""
-    head = stream.peek(8)[:8]
-    if head.startswith(b"]\0\0"):  # xz's forerunner has no signature, but its usual settings begin so.
-        return "lzma"
-    kind = filetype.archive_match(head)
-    if kind and kind.extension == "bz2" and head[4:7] != b"1AY":  # the library checks only `BZh`, which can be text
-        return ""
-    return kind.extension if kind else ""
+def share_read(stream: io.BufferedReader) -> float:
+    """How far reading has got in the file behind a stream, compressed or not. 1 for a pipe, whose size is unknown."""
+    try:
+        return min(os.lseek(stream.fileno(), 0, os.SEEK_CUR) / os.fstat(stream.fileno()).st_size, 1) or 1
+    except (OSError, ValueError, ZeroDivisionError):
+        return 1
 
 
 def text_chunks(stream: io.BufferedReader, name: str) -> Iterator[str]:
@@ -94,6 +83,11 @@ def text_chunks(stream: io.BufferedReader, name: str) -> Iterator[str]:
 
 def split_lines(chunks: Iterable[str], name: str) -> Iterator[str]:
     """Lines with their line feeds, so that a reader can tell a last line that has none."""
+    return chain.from_iterable(line_batches(chunks, name))
+
+
+def line_batches(chunks: Iterable[str], name: str) -> Iterator[list[str]]:
+    """`split_lines`, with those of one chunk together."""
     pending: list[str] = []
     pending_chars = number = blank_run = 0
     for chunk in chunks:
@@ -110,9 +104,8 @@ def split_lines(chunks: Iterable[str], name: str) -> Iterator[str]:
             whole[0] = "".join(pending) + whole[0]
             pending, pending_chars = [], 0
             number += len(whole)
-            for line in whole:
-                yield line + "\n"
+            yield [line + "\n" for line in whole]
         pending.append(rest)
         pending_chars += len(rest)
     if pending_chars:
-        yield "".join(pending)
+        yield ["".join(pending)]
