@@ -115,9 +115,9 @@ offline-rehearsal: install offline-pack
 
 # Results that need no engine: results/README.md.
 
-.PHONY: results accuracy coverage checks paper scenarios segment-reuse smith profiles
+.PHONY: results accuracy peer coverage checks paper scenarios segment-reuse smith profiles
 
-results: accuracy checks paper scenarios segment-reuse smith
+results: accuracy peer checks paper scenarios segment-reuse smith
 
 accuracy: install
 	PYTHONPATH=tools $(BIN)/python -m accuracy.attention results/accuracy
@@ -126,6 +126,9 @@ accuracy: install
 	PYTHONPATH=tools $(BIN)/python -m accuracy.replicas $(MODERN_DATA) results/accuracy-deployments --deployments
 	PYTHONPATH=tools $(BIN)/python -m accuracy.fleets $(H100_DATA) results/accuracy-fleet
 	PYTHONPATH=tools $(BIN)/python -m accuracy.ranges $(H100_DATA) $(MODERN_DATA) results
+
+peer: install
+	PYTHONPATH=tools $(BIN)/python -m accuracy.peer $(H100_DATA) $(MODERN_DATA) results
 
 coverage: install
 	$(BIN)/python tools/coverage_of_commands.py $(DEPLOYMENTS)
@@ -150,7 +153,7 @@ profiles: install
 
 # Speed and memory: docs/speed.md.
 
-.PHONY: bench bench-all bench-engines
+.PHONY: peer-runs bench bench-all bench-engines
 
 PEERS := build/peers-venv
 
@@ -158,6 +161,9 @@ $(PEERS)/.installed: benchmarks/peers.txt
 	$(PYTHON) -m venv --clear $(PEERS)
 	$(PEERS)/bin/pip install --quiet --pre --only-binary :all: --requirement $<
 	touch $@
+
+peer-runs: install $(PEERS)/.installed
+	PYTHONPATH=tools $(BIN)/python -m accuracy.peer $(H100_DATA) $(MODERN_DATA) results $(PEERS)
 
 bench: install $(PEERS)/.installed
 	$(BIN)/python benchmarks/peers.py $(MOONCAKE) $(PEERS) $(ARGS)
