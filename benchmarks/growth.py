@@ -24,20 +24,20 @@ LEAST_MIB = 10  # below this, the allocator decides
 POLICIES = kvsim.list_policies().summary
 
 
-def long_sessions(command, scale):
+def long_sessions(command, scale, **settings):
     generator = (
         f"requests={800 * scale},turns={100 * scale},rate_per_s=1,think_s=1,input_tokens=20,output_tokens=8,"
         "system_tokens=500,task_tokens=100"
     )
-    return partial(command, "agents", generator=generator)
+    return partial(command, "agents", generator=generator, **settings)
 
 
-def sharegpt(scale):
+def sharegpt(command, scale):
     rng, path = random.Random(0), Path(tempfile.mkdtemp(), "talk.json")
     texts = (" ".join(f"w{rng.randrange(5000)}" for _ in range(20)) for _ in range(200 * scale))
     turns = [{"from": ("human", "gpt")[n % 2], "value": text} for n, text in enumerate(texts)]
     path.write_text(json.dumps([{"id": "talk", "conversations": turns}]))
-    return partial(kvsim.trace_stats, path)
+    return partial(command, path)
 
 
 def groups_in_proportion(policy, scale):
@@ -62,7 +62,9 @@ def pool(command, workload, scale, **settings):
 def cases():
     for command in (kvsim.run, kvsim.explain, kvsim.hitrate):
         yield f"turns: {command.__name__}", partial(long_sessions, command)
-    yield "turns: reading ShareGPT", sharegpt
+    for command in (kvsim.run, kvsim.explain):
+        yield f"turns: {command.__name__} on SGLang", partial(long_sessions, command, engine="sglang")
+    yield "turns: reading ShareGPT", partial(sharegpt, kvsim.trace_stats)
     for name in (policy["name"] for policy in POLICIES["admission"]):
         yield f"queue of groups: {name}", partial(groups_in_proportion, name)
         yield f"queue of conversations: {name}", partial(conversations, name)

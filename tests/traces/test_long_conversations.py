@@ -3,7 +3,10 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
+from kvsim.analysis.explain.pieces import in_pieces
+from kvsim.cache.forest import Forest
 from kvsim.experiments.config import resolve_config
 from kvsim_traces.options import ReadOptions
 from kvsim_traces.shared import Head, extended, head
@@ -88,3 +91,10 @@ def test_a_head_reads_as_a_tuple_and_a_fork_leaves_it_alone():
     assert 61 not in first
     with pytest.raises(IndexError):
         first[61]
+
+
+def test_turns_that_share_their_tokens_are_cut_into_the_same_pieces_as_others(read):
+    repeated = "one two three four " * 10
+    shared = read(sharegpt().replace("say 50 ", repeated).replace("say 90 ", f"as said: {repeated}"))
+    apart = replace(shared, requests=[replace(r, segment_keys=tuple(r.segment_keys)) for r in shared.requests])
+    assert in_pieces(shared, Forest(shared.requests)) == in_pieces(apart, Forest(apart.requests))

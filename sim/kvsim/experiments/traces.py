@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from kvsim.cache.forest import Forest
 from kvsim.experiments.config import RunConfig, Workload
 from kvsim.experiments.settings import read_options
+from kvsim_traces.collector import collector_paused
 from kvsim_traces.errors import InputError
 from kvsim_traces.frontend import Frontend
 from kvsim_traces.options import ReadOptions
@@ -39,8 +40,9 @@ class TraceCache:
         options, key = read_options(config.settings), trace_key(config)
         if self._loaded is None or key != self._key:
             self._loaded = None  # so that two traces are never in memory at once
-            trace = load_trace(config.workload, options, config.engine.frontend)
-            self._key, self._options, self._loaded = key, options, (trace, Forest(trace.requests))
+            with collector_paused():
+                trace = load_trace(config.workload, options, config.engine.frontend)
+                self._key, self._options, self._loaded = key, options, (trace, Forest(trace.requests))
         elif config.workload == "-" and _as_recorded(options) != _as_recorded(self._options):
             raise InputError("Standard input is read once, so the options for reading it cannot vary. Name a file.")
         return self._loaded

@@ -8,7 +8,7 @@ The prefix forest gives the copies at a prompt's start. It cannot find a repeat 
 
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from kvsim.cache.forest import Forest, Node
 from kvsim.policies._tokens import first_difference
+from kvsim_traces.shared import Head, family
 from kvsim_traces.trace import Trace, TraceRequest
 
 _GRAM_TOKENS = 16
@@ -29,13 +30,27 @@ def in_pieces(trace: Trace, forest: Forest) -> Trace:
     outputs = list(dict.fromkeys(r.output_segment for r in trace.requests if r.output_segment is not None))
     origins = _Origins(outputs)
     first_users: dict[Node, int] = {}
-    runs = []
+    families: dict[Hashable, list[int]] = {}  # the prompts that are heads of one list are cut together
     for position, request in enumerate(trace.requests):
-        users = [first_users.setdefault(node, position) for node in forest.path(position)[:-1]]
-        source = next((user for user in reversed(users) if user != position), None)
-        runs.append(_runs(origins.add(request.segment_keys, source)))
-    cuts = sorted({origin for prompt in runs for run in prompt for origin in run})
-    requests = [_cut(request, prompt, cuts, outputs) for request, prompt in zip(trace.requests, runs, strict=True)]
+        node = forest.prompt_end(position)
+        while node.parent is not None and first_users.setdefault(node, position) == position:
+            node = node.parent
+        name: Hashable = (
+            position if family(request.segment_keys) is None else (family(request.segment_keys), request.namespace)
+        )
+        families.setdefault(name, []).append(position)
+        origins.add(request.segment_keys, name, first_users.get(node))
+    runs = {name: _runs(origins.of(name)) for name in families}
+    cuts = sorted({origin for prompt in runs.values() for run in prompt for origin in run} | origins.ends())
+    requests = list(trace.requests)
+    for name, positions in families.items():
+        longest = max((requests[position] for position in positions), key=lambda request: request.prompt_tokens)
+        keys, lengths = _cut(longest, runs[name], cuts, outputs)
+        ends = list(accumulate(lengths))
+        for position in positions:
+            count = bisect_left(ends, requests[position].prompt_tokens) + 1
+            own = (Head(keys, count), Head(lengths, count)) if positions[1:] else (tuple(keys), tuple(lengths))
+            requests[position] = replace(requests[position], segment_keys=own[0], segment_tokens=own[1])
     return replace(trace, requests=requests, detail="pieces")
 
 
@@ -45,15 +60,28 @@ class _Origins:
         self._next = 2 * len(outputs)
         self._prompts: list[tuple[Keys, NDArray[np.int64]]] = []
         self._grams: dict[int, tuple[int, int]] = {}  # by hash: the prompt and the place
+        self._families: dict[Hashable, tuple[NDArray[np.int64], int]] = {}  # the origins, and how many are known
 
-    def add(self, keys: Keys, prefix_source: int | None) -> NDArray[np.int64]:
-        origins = np.arange(self._next, self._next + len(keys), dtype=np.int64)
+    def of(self, name: Hashable) -> NDArray[np.int64]:
+        origins, known = self._families[name]
+        return origins[:known]
+
+    def ends(self) -> set[int]:
+        return {int(origins[-1]) + 1 for _, origins in self._prompts}
+
+    def add(self, keys: Keys, name: Hashable, prefix_source: int | None) -> None:
+        """`name` is that of its family."""
+        room = len(keys.items) if isinstance(keys, Head) else len(keys)
+        shared, known = self._families.get(name) or (np.empty(room, dtype=np.int64), 0)
+        self._families[name] = shared, max(known, len(keys))
+        origins, known = shared[: len(keys)], min(known, len(keys))
+        origins[known:] = np.arange(self._next + known, self._next + len(keys), dtype=np.int64)
         self._next += len(keys) + 1
         done = 0
         if prefix_source is not None:
             source_keys, source_origins = self._prompts[prefix_source]
-            done = first_difference(keys, source_keys, 0, len(source_keys))
-            origins[:done] = source_origins[:done]
+            done = first_difference(keys, source_keys, known, len(source_keys))
+            origins[known:done] = source_origins[known:done]
         prefix, fresh = done, []
         for start, copied in self._copies(keys, done):
             fresh.append((done, start))
@@ -67,7 +95,6 @@ class _Origins:
                 if keys[at] in self._outputs:
                     origins[at] = self._outputs[keys[at]]
         self._prompts.append((keys, origins))
-        return origins
 
     def _copies(self, keys: Keys, done: int) -> Iterator[tuple[int, NDArray[np.int64]]]:
         at = done
@@ -99,7 +126,9 @@ def _runs(origins: NDArray[np.int64]) -> list[tuple[int, int]]:
     return [(int(origins[start]), int(origins[stop - 1]) + 1) for start, stop in pairwise(breaks)]
 
 
-def _cut(request: TraceRequest, runs: list[tuple[int, int]], cuts: list[int], outputs: list[Hashable]) -> TraceRequest:
+def _cut(
+    request: TraceRequest, runs: list[tuple[int, int]], cuts: list[int], outputs: list[Hashable]
+) -> tuple[list[Hashable], list[int]]:
     keys: list[Hashable] = []
     lengths, at = [], 0
     for first, stop in runs:
@@ -107,4 +136,4 @@ def _cut(request: TraceRequest, runs: list[tuple[int, int]], cuts: list[int], ou
             keys.append(outputs[start // 2] if start < 2 * len(outputs) else ("piece", start))
             lengths.append(sum(request.segment_tokens[at : at + end - start]))
             at += end - start
-    return replace(request, segment_keys=tuple(keys), segment_tokens=tuple(lengths))
+    return keys, lengths

@@ -1,6 +1,7 @@
 """`kvsim.explain`."""
 
 import dataclasses
+import gc
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -122,6 +123,7 @@ class _Variants:
         self._settings = msgspec.structs.asdict(run.settings) | classes | {"warmup": run.warmup}
 
     def simulate(self, change: Change, progress: Progress | None) -> RunSummary:
+        gc.collect()  # a run leaves its cycles behind, and does not collect while it runs
         config = resolve_config(self._workload, {**self._settings, **change.settings})
         if change.rewrite is not None:
             return simulate(load_run(dataclasses.replace(config, workload=change.rewrite())), progress).summary

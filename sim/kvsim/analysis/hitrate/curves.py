@@ -12,6 +12,7 @@ from kvsim.analysis.hitrate.lru import LruCurve
 from kvsim.policies import PolicyError
 from kvsim.policies._loading import Policy, load_policy
 from kvsim.policies._objects import label_of
+from kvsim_traces.collector import collector_paused
 from kvsim_traces.errors import InputError
 
 _OCTAVES = 12
@@ -76,7 +77,8 @@ class Curves:
             return self.unbounded
         if policy is None:
             return self._belady().totals(capacity)
-        with faults_as_input_errors(), redirect_stdout(sys.stderr):  # a policy's print() must not get into --json
+        # A policy's print() must not get into --json.
+        with faults_as_input_errors(), redirect_stdout(sys.stderr), collector_paused():
             return TreeCache(self._accesses(), self._block_tokens, capacity, policy, self._seed).run()
 
 
