@@ -35,12 +35,13 @@ _Part = TreeNode | Waiting
 class _Frontier:
     """The bundles of one cached node's parts, best first. They all have that node's hit."""
 
-    __slots__ = ("bundles", "cost", "parts")
+    __slots__ = ("bundles", "cost", "is_sorted", "parts")
 
     def __init__(self) -> None:
         self.bundles: list[Bundle] = []
         self.parts: dict[_Part, list[Bundle]] = {}
         self.cost = 0
+        self.is_sorted = False  # a new one is filled first, and sorted once
 
 
 class Ratios:
@@ -77,10 +78,10 @@ class Ratios:
             for part in frontiers.pop(node).parts:
                 del self._homes[part]
             stale[node] = None
-        for node in cached:
-            if node not in frontiers:
-                frontiers[node] = _Frontier()
-                stale.update(dict.fromkeys((node, *node.children, *node.ending)))
+        new = [node for node in cached if node not in frontiers]
+        for node in new:
+            frontiers[node] = _Frontier()
+            stale.update(dict.fromkeys((node, *node.children, *node.ending)))
         for part in stale:
             self._lift(part)
             if isinstance(part, Waiting):
@@ -94,6 +95,9 @@ class Ratios:
             ):
                 self._place(part, frontiers[part.parent], self._solve(part, part.parent))
         stale.clear()
+        for node in new:
+            frontiers[node].bundles.sort()
+            frontiers[node].is_sorted = True
         unpaid = sum([_unpaid_tokens(node) for node, frontier in frontiers.items() if frontier.bundles])
         return unpaid + sum([f.cost for f in frontiers.values()]) - len(self._ends) * self.scale.fixed_tokens
 
@@ -120,7 +124,10 @@ class Ratios:
     def _place(self, part: _Part, home: _Frontier, bundles: list[Bundle]) -> None:
         self._homes[part], home.parts[part] = home, bundles
         for bundle in bundles:
-            insort(home.bundles, bundle)
+            if home.is_sorted:
+                insort(home.bundles, bundle)
+            else:
+                home.bundles.append(bundle)
             home.cost += bundle[3]
 
     def _solve(self, top: TreeNode, parent: TreeNode) -> list[Bundle]:
