@@ -15,8 +15,6 @@ SHORT, LONG = 2_500, 10_000
 MAX_GROWTH = 8  # four times the requests: 4 is linear, 16 quadratic
 UNBOUNDED = ("lpm:fallback_above=none", "hrrn:fallback_above=none")
 POLICIES = ("peek", "clpm", *UNBOUNDED, "dfs-weight", "k-lpm", "shortest-prefill", "vtc", "dlpm", "priority")
-# Without group-major, every cluster's score is read in each cycle, and in this shape clusters grow with the queue.
-KNOWN_QUADRATIC = "clpm on one_system_prompt"
 
 
 def zipf_groups(rng, number):
@@ -63,9 +61,6 @@ def main(policies):
                 flush=True,
             )
             misses += [f"{policy} on {shape.__name__}"] * (long_s > MAX_GROWTH * short_s)
-    if KNOWN_QUADRATIC in misses:
-        misses.remove(KNOWN_QUADRATIC)
-        print(f"Over the target, as docs/speed.md says: {KNOWN_QUADRATIC}.")
     if misses:
         sys.exit(f"Over the target: {', '.join(misses)}.")
 

@@ -206,3 +206,6 @@ def test_segment_reuse_reaches_what_prefix_reuse_does_on_conversations():
         kvsim.hitrate("chat", limit=200, capacity_tokens="inf", reuse=r).points for r in ("prefix", "segment")
     )
     assert segment["hit_ratio"][0] >= prefix["hit_ratio"][0]
+    for engine in ("vllm", "sglang"):
+        run = kvsim.run("chat", limit=200, reuse="segment", engine=engine)
+        assert segment["hit_ratio"][0] >= run.summary["hit_ratio"]
