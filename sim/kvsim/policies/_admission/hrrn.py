@@ -46,8 +46,7 @@ class Hrrn:
     def _highest_first(self, queue: Queue) -> Iterator[Waiting]:
         """Highest ratio first, by Fagin's threshold algorithm, which reads the queue by age and by length in turn.
 
-        No unread request is older or shorter than the last ones read, and that bounds its ratio. One that is as short
-        as the last arrived after it.
+        No unread request is older or shorter than the last ones read, and that bounds its ratio.
         """
         seen = set()
         found: list[tuple[tuple[float, int], Waiting]] = []
@@ -55,18 +54,13 @@ class Hrrn:
             for request in (oldest, shortest):
                 if request not in seen:
                     seen.add(request)
-                    heappush(found, (self._rank(request, _uncached(request)), request))
-            tokens = _uncached(shortest)
-            as_short = self._rank(oldest if shortest.preemptions else shortest, tokens)
-            best_unseen = min(as_short, self._rank(oldest, tokens + 1))
+                    heappush(found, (self._rank(request, request), request))
+            best_unseen = self._rank(oldest, shortest)
             while found and found[0][0] <= best_unseen:
                 yield heappop(found)[1]
         yield from (request for _, request in sorted(found))
 
-    def _rank(self, waited_like: Waiting, uncached: int) -> tuple[float, int]:
+    def _rank(self, waited_like: Waiting, sized_like: Waiting) -> tuple[float, int]:
         served_before, turn = self._entered[waited_like]
+        uncached = num_tokens(sized_like) - sized_like.cached_tokens
         return (served_before - self._served_tokens) / uncached if uncached else -math.inf, turn
-
-
-def _uncached(request: Waiting) -> int:
-    return num_tokens(request) - request.cached_tokens
