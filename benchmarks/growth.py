@@ -34,11 +34,13 @@ OTHER_ORDERS = ("clpm:group_major=true", "lpm:fallback_above=none", "hrrn:fallba
 OTHER_FLEETS = {
     "kv-cost on sglang": {"router": "kv-cost", "engine": "sglang"},
     "kv-cost with a stale view": {"router": "kv-cost", "router_lag_s": 0.1},
+    "kv-cost under an eviction policy": {"router": "kv-cost", "eviction": "lfu"},
     "scorers:estimated=true": {"router": "scorers:estimated=true"},
 }
 BY_NATURE = {
     "queue: smith": (14, "it ranks the queue anew each time that the mean wait has grown by a fifth, which is n log n"),
     "queue: hrrn:fallback_above=none": (45, "each cycle steps over the deferred siblings, which gather at its head"),
+    "replicas: kv-cost under an eviction policy": (45, "a policy's next victims are unknown, so full pools are asked"),
 }
 """The growth in CPU that a rule is allowed beyond the target, and why."""
 
