@@ -1,13 +1,17 @@
 """The compiled form of the simulator's loop. `tests/pins` shows that it gives the results of the plain one."""
 
 import ast
+import copy
 import os
+import pickle
 import shutil
 import subprocess
 import sys
+import weakref
 
 import pytest
 
+import kvsim
 from compile_core import sources
 from kvsim import _compiled
 from kvsim.clock import PS_PER_S, to_s
@@ -56,3 +60,26 @@ def test_no_compiled_generator_expression_can_be_read_in_part():
 def test_late_times_are_rounded_once():
     times = [2**53 + 1 + 2 * 7919 * n for n in range(1000)]
     assert [to_s(ps) for ps in times] == [ps / PS_PER_S for ps in times]
+
+
+@pytest.mark.parametrize("lag_s", [0, 0.1])
+def test_a_router_may_treat_what_it_is_given_as_plain_objects(lag_s):
+    class Hoarder:
+        def route(self, request, replicas):
+            last = replicas[-1]
+            last.sent = getattr(last, "sent", 0) + 1
+            assert weakref.ref(last)().sent == request.index + 1
+            assert pickle.loads(pickle.dumps(request)).id == copy.deepcopy(request).id == request.id
+            return last
+
+    summary = kvsim.run("agents", router=Hoarder, replicas=2, router_lag_s=lag_s, limit=120).summary
+    assert [replica["requests"] > 0 for replica in summary["per_replica"]] == [False, True]
+
+
+def test_a_policys_fault_names_only_its_own_code():
+    class Faulty:
+        def route(self, request, replicas):
+            return replicas[9]
+
+    with pytest.raises(kvsim.InputError, match=r"\([^;]*test_compiled.py, line \d+, in route\)"):
+        kvsim.run("chat", router=Faulty, replicas=2, limit=5)

@@ -48,3 +48,7 @@ def install() -> None:
 
 def is_in_use() -> bool:
     return any(isinstance(finder, _Finder) for finder in sys.meta_path)
+
+
+class Extensible:
+    """A compiled subclass takes new attributes and weak references, as a plain class does. Users' code may."""

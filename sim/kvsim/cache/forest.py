@@ -26,6 +26,10 @@ class Node:
         self.is_reusable_output = False  # an output that the trace names, so that other prompts can contain it
         self.line: Line | None = None
 
+    def __getnewargs__(self) -> tuple[None, int, int]:
+        """A policy may copy a request. A compiled class is then constructed first, and given its state after."""
+        return None, 0, 0
+
 
 Path = tuple[Node, ...]
 
@@ -42,6 +46,9 @@ class Line:
         self.path = path  # from the root to its last node
         self.head = head
         self.ends = [node.end for node in path]
+
+    def __getnewargs__(self) -> tuple[Path, Node]:
+        return (), Node(None, 0, 0)
 
 
 class Forest:

@@ -7,6 +7,7 @@ from typing import Any, Final, cast
 
 import simpy
 
+from kvsim._compiled import Extensible
 from kvsim.cache.forest import Node, Path
 from kvsim.clock import NEVER_PS, to_ps
 from kvsim.engines.output import SchedulerOutput, StepOutput
@@ -22,7 +23,7 @@ MOST_STEPS_ALONE: Final = 100_000
 """Compiled code hears no Ctrl-C, and finished requests are reported only between two such stretches."""
 
 
-class SimulatedReplica:
+class SimulatedReplica(Extensible):
     """It is also what a router sees: `kvsim.policies.Replica`."""
 
     def __init__(

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import cast
 
+from kvsim._compiled import Extensible
 from kvsim.cache.forest import Node, Path, path_to
 from kvsim.fleet.replica import SimulatedReplica
 from kvsim.policies import Request
@@ -24,7 +25,7 @@ class Lag:
         return self._is_seen
 
 
-class StaleReplica:
+class StaleReplica(Extensible):
     """A `kvsim.policies.Replica` whose cache contents and KV use are as of the last tick. Its counts are live.
 
     A tick is no event. The view is refreshed when the router looks, or before the replica changes if it may yet look.

@@ -7,7 +7,7 @@ from pathlib import Path
 FAULTS = (Exception, SystemExit)
 """A policy that calls sys.exit() must not end a run as if it had succeeded."""
 _MOST_FRAMES = 12
-_GENERATED = ("<frozen", "<string>")
+_NO_USERS = ("<frozen", "<string>", "kvsim/", "kvsim\\")  # generated code, and compiled code, whose paths are relative
 
 
 class PolicyError(ValueError):
@@ -37,7 +37,7 @@ def blame(policy: str, error: BaseException, what: str = "policy") -> PolicyErro
 def users_stack(frames: traceback.StackSummary) -> str:
     """The calls outside kvsim, innermost first."""
     package = Path(__file__).parents[1]
-    outside = [f for f in frames if package not in Path(f.filename).parents and not f.filename.startswith(_GENERATED)]
+    outside = [f for f in frames if package not in Path(f.filename).parents and not f.filename.startswith(_NO_USERS)]
     places = list(dict.fromkeys(f"{f.filename}, line {f.lineno}, in {f.name}" for f in reversed(outside)))
     return "; called from ".join(places[:_MOST_FRAMES])
 
