@@ -149,7 +149,7 @@ smith: install
 	$(BIN)/python results/smith/agents.py $(TRACES)/weka_claude_code
 
 profiles: install
-	PYTHONPATH=tools $(BIN)/python -m accuracy.refit $(H100_DATA) $(MODERN_DATA) $(ARGS)
+	PYTHONPATH=tools $(BIN)/python -m accuracy.refit $(H100_DATA) $(MODERN_DATA)
 
 # Speed and memory: docs/speed.md.
 

@@ -216,6 +216,15 @@ class WorkerRules:
     """The largest step with a prefill that it replays from CUDA graphs, by default."""
     full_graph_requests: int | None = None
     """The largest step of decodes that it replays as one graph, where a flag limits that."""
+    has_full_graphs: bool = True
+    """By default, a step of decodes is one graph. Otherwise it is replayed in pieces too."""
+    has_larger_graphs_on_blackwell: bool = False
+    releases_behind: int = 0
+    """By how many releases it precedes those that the profiles describe. Each has been a little faster."""
+    scans_decodes_with_prefills: bool = False
+    """In a step that has a prefill, a delta rule's decodes go through the prefills' kernel too."""
+    front_ends: int = 1
+    """The processes that serve HTTP."""
     sampler_bytes_per_logit: float = 0
     """At the peak of vLLM's trial step, from what it logged on H100s (the llm-d planner's accuracy report)."""
     profiles_graph_memory: bool = False
@@ -233,7 +242,7 @@ class WorkerRules:
 
 
 # The sampler sorts the logits, except in 0.10 to 0.11.0, whose images sample with FlashInfer.
-_VLLM_WORKER = WorkerRules(512, sampler_bytes_per_logit=37.8, rope_stretches="all")
+_VLLM_WORKER = WorkerRules(512, sampler_bytes_per_logit=37.8, rope_stretches="all", scans_decodes_with_prefills=True)
 _VLLM_WORKER_0_9 = replace(_VLLM_WORKER, reads_checkpoint_kv_dtype=False)
 _VLLM_WORKER_0_17 = replace(_VLLM_WORKER, sampler_bytes_per_logit=14.2)
 _VLLM_WORKER_0_20 = replace(_VLLM_WORKER_0_17, default_gpu_memory_utilization=0.92)
@@ -241,19 +250,36 @@ _VLLM_WORKER_0_21 = replace(_VLLM_WORKER_0_20, profiles_graph_memory=True, print
 _WORKER_RULES_SINCE: dict[str, dict[tuple[int, ...], WorkerRules]] = {
     "vllm": {
         (): _VLLM_WORKER_0_9,
-        (0, 10): replace(_VLLM_WORKER_0_9, sampler_bytes_per_logit=2),
+        (0, 8): replace(_VLLM_WORKER_0_9, has_full_graphs=False),
+        (0, 10): replace(_VLLM_WORKER_0_9, sampler_bytes_per_logit=2, has_full_graphs=False),
+        (0, 11): replace(_VLLM_WORKER_0_9, sampler_bytes_per_logit=2),
         (0, 11, 1): _VLLM_WORKER_0_9,
         (0, 14): _VLLM_WORKER,
         (0, 17): _VLLM_WORKER_0_17,
         (0, 20): _VLLM_WORKER_0_20,
         (0, 21): _VLLM_WORKER_0_21,
-        (0, 33): replace(_VLLM_WORKER_0_21, has_fp8_glm_cache=True, rope_stretches="linear"),
+        (0, 33): replace(
+            _VLLM_WORKER_0_21,
+            has_fp8_glm_cache=True,
+            rope_stretches="linear",
+            scans_decodes_with_prefills=False,
+            has_larger_graphs_on_blackwell=True,
+        ),
     },
     "sglang": {(): WorkerRules(0), (0, 5, 10): WorkerRules(8192)},
 }
+_MOST_RELEASES_BEHIND = 10  # as far back as the fitted runs go
 
 
 def worker_rules(engine: str, release: tuple[int, ...] | None) -> WorkerRules:
     """None is the newest release."""
     rows = _WORKER_RULES_SINCE[engine]
-    return rows[max(since for since in rows if release is None or since <= release)]
+    rules = rows[max(since for since in rows if release is None or since <= release)]
+    return replace(rules, releases_behind=_releases_behind(engine, release)) if release else rules
+
+
+def _releases_behind(engine: str, release: tuple[int, ...]) -> int:
+    """vLLM counts its releases in the second number, and SGLang in the third. None is taken to be faster than these."""
+    major, minor, patch = (*release, 0, 0)[:3]
+    behind = 19 - minor if engine == "vllm" else 10 * (5 - minor) + 10 - patch
+    return 0 if major else min(max(behind, 0), _MOST_RELEASES_BEHIND)

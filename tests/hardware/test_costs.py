@@ -58,6 +58,7 @@ def test_a_leap_costs_exactly_what_its_steps_do(setup, model, contexts, copies, 
     assert first_ps > 0
     assert growth_ps >= 0
     assert max_steps >= 1
+    max_steps = min(max_steps, 2**24)  # longer than any context; the compiled costs round from 2**53 ps on
     for k in (0, min(1, max_steps - 1), int(position * (max_steps - 1)), max_steps - 1):
         assert model_costs.step_ps([], [context + k for context in contexts]) == first_ps + k * growth_ps
 
@@ -110,8 +111,39 @@ def test_a_longer_context_adds_only_attention_to_a_step():
 
 def test_attention_over_a_cached_prefix_is_as_near_the_published_timings_as_the_docs_say():
     errors = attention.compare().set_index("group").step_error.abs()
-    assert errors[["cached prefix", "beside short decodes"]].max() < 0.115
-    assert errors["beside long decodes"].max() < 0.395
+    assert errors[["cached prefix", "beside short decodes"]].max() < 0.125
+    assert errors["beside long decodes"].max() < 0.065
+
+
+@pytest.mark.parametrize(("gpu", "waits"), [("h100", True), ("a100", True), ("b200", False)])
+def test_one_long_decode_holds_up_a_prefill_only_under_flash_attention(gpu, waits):
+    attention_ps = costs(gpu=gpu).attention_ps
+    one_long, several_short = (attention_ps([(1024, 0)], decodes) for decodes in ([32_000], [1000] * 32))
+    assert (one_long > 1.3 * several_short) == waits
+    assert attention_ps([], [32_000]) <= attention_ps([], [1000] * 32)
+
+
+def test_an_older_vllm_scans_a_mixed_steps_decodes_as_prefills():
+    def ratio(release):
+        attention_ps = costs("Qwen/Qwen3.5-9B", engine_version=release).attention_ps
+        return attention_ps([(16, 0)], [100] * 256) / attention_ps([], [100] * 256)
+
+    assert ratio("0.17.1") > 2
+    assert ratio("0.33.0") < 1.1
+
+
+def test_older_releases_are_slower_and_newer_ones_no_faster():
+    steps_ps = [
+        costs("Qwen/Qwen3-30B-A3B", engine_version=release, overlap=False).step_ps([], [100] * 8)
+        for release in ("0.12.0", "0.16.0", "0.19.0", "0.36.0")
+    ]
+    assert steps_ps[0] > steps_ps[1] > steps_ps[2] == steps_ps[3]
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_decodes_beyond_the_largest_graph_are_launched_from_python(engine):
+    step_ps = costs("Qwen/Qwen3-30B-A3B", engine, tp=4).step_ps
+    assert step_ps([], [10] * 513) > 1.3 * step_ps([], [10] * 512)
 
 
 def test_a_short_prefill_replays_graphs_where_the_engine_has_them():

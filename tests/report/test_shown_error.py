@@ -16,7 +16,7 @@ RATES = {"generator.rate_per_s": [2, 14]}
 
 @cache
 def sweep():
-    return kvsim.sweep("w1-a", RATES, policy=["no-cache", "stock"], seeds=2, jobs=1, **SMALL)
+    return kvsim.sweep("w1-a", RATES, policy=["no-cache", "stock"], seeds=3, jobs=1, **SMALL)
 
 
 def bars(figure):

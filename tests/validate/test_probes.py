@@ -30,7 +30,7 @@ def test_the_probes_recover_a_device_that_the_hosts_launches_would_hide(tmp_path
             measured_s=means(trace, truth, concurrency=concurrency, warmup=warmup),
         )
         for probes in _series().values()
-        for trace, concurrency, warmup in (probes[0], probes[2])
+        for trace, concurrency, warmup in (probes[0], probes[2], probes[-1])
     ]
     kvsim.calibrate(runs=runs, out=tmp_path / "fit.json")
     unseen = {"generator": "requests=20,rate_per_s=0", "warmup": 0}

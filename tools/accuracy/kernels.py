@@ -6,16 +6,24 @@ from msgspec.structs import replace
 
 from kvsim.calibration.calibrate import error_table
 from kvsim.calibration.kernel_fit import fit_kernels, fit_vidur_layer_ops
+from kvsim.hardware.kernels import AttentionTiles
 from kvsim.hardware.profile import EngineName, EngineProfile, Kernels, Profile, load_profile
 
 HOPPER = ("h100", "h200")
+# The engines' default backends. On the B200, and in SGLang on the A100, that is not FlashAttention.
+_FLASH_ATTENTION_3 = AttentionTiles(rows=128, multiprocessors=132, splits=True)
+_TILES: dict[str, dict[EngineName, AttentionTiles]] = {
+    "h100": {"vllm": _FLASH_ATTENTION_3, "sglang": _FLASH_ATTENTION_3},
+    "h200": {"vllm": _FLASH_ATTENTION_3, "sglang": _FLASH_ATTENTION_3},
+    "a100": {"vllm": AttentionTiles(rows=64, multiprocessors=108, splits=False)},
+}
 
 
 def with_fitted_kernels(profile: Profile, h100_tables: Path, modern_tables: Path) -> Profile:
     kernels: dict[EngineName, Kernels] = {}
     for engine, part in profile.engines.items():
         folder = (h100_tables if profile.name in HOPPER else modern_tables) / profile.name / engine
-        # Hopper's serving costs were fitted on the plain formula for experts.
+        # On Hopper the formula with a skew, fitted to the newer tables too, predicts serving runs no better.
         start = part.kernels.without_newer_layers()
         fit = fit_kernels(folder, profile.device, start, plain_experts=profile.name in HOPPER)
         # Only the H100 has such timings; the others reach the same shares of their own bandwidth.
@@ -28,12 +36,14 @@ def with_fitted_kernels(profile: Profile, h100_tables: Path, modern_tables: Path
     # Both engines run int4 experts with Marlin, and on the A100 only SGLang's was timed.
     marlin = {"int4": kernels["sglang"].experts["int4"]}
     kernels["vllm"] = replace(kernels["vllm"], experts={**marlin, **kernels["vllm"].experts})
+    for engine, tiles in _TILES.get(profile.name, {}).items():
+        kernels[engine] = replace(kernels[engine], attention_tiles=tiles)
     engines = {engine: EngineProfile(kernels[engine], part.serving) for engine, part in profile.engines.items()}
     return replace(profile, engines=engines)
 
 
 def _extended(first: Kernels, newer: Kernels) -> Kernels:
-    """The newer tables add what the first ones cannot price. They move nothing that serving costs were fitted on."""
+    """The newer tables add what the first ones cannot price."""
     # vLLM's per-tensor fp8 experts were timed at twice its bf16 ones, and no published run is that slow.
     experts = {dtype: kernel for dtype, kernel in first.experts.items() if dtype != "fp8"}
     return replace(

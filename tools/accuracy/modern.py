@@ -26,8 +26,8 @@ def read_modern(
 ) -> tuple[list[PublishedRun], dict[str, str]]:
     """The runs on GPUs that have a profile, and why each of the others on those GPUs cannot be replayed, by id.
 
-    They are the plain replicas, or with `deployments` all the others, to which nothing is fitted. `where` is a pandas
-    query that keeps only some rows.
+    They are the plain replicas, or with `deployments` all the others. Of those, only InferenceX's speculation on one
+    replica is fitted. `where` is a pandas query that keeps only some rows.
     """
     table = pd.read_csv(data / "truth" / "e2e_modern.csv", dtype={"engine_version": str})
     table = table[table.gpu.isin(GPUS)].fillna({"engine_version": "", "flags": ""})
@@ -40,7 +40,8 @@ def read_modern(
         elif not known_model(str(parse_command(_command(row)).model)):  # a hub would make results depend on the network
             left_out[str(row.id)] = "the model is not in the catalogue"
         else:
-            runs.append(PublishedRun(row, _measured_run(row), "unseen" if deployments else split_of(row)))
+            may_be_fitted = not deployments or (row.source == "inferencex" and features(row) == ["speculation"])
+            runs.append(PublishedRun(row, _measured_run(row), split_of(row) if may_be_fitted else "unseen"))
     return runs, left_out
 
 

@@ -11,7 +11,7 @@ from kvsim.calibration.runs import MeasuredRun, uniform_lengths, unshared_trace
 
 FITTED_WORKLOADS = {
     "inferencex": {(1024, 1024)},
-    "gpustack": {(2000, 100), (32000, 100), (230, 220)},
+    "gpustack": {(128, 4), (2000, 100), (32000, 100), (230, 220)},
     "sglang-cookbook": {(1000, 1000)},
     "nvidia": {
         (1024, 128),
@@ -89,6 +89,9 @@ def is_doubtful(row: Any) -> bool:
         return True
     # These slow down with the context several times faster than any timed attention kernel does.
     if row.source == "sglang-cookbook" and ("-backend triton" in row.serve or row.architecture == "kimi-k2"):
+        return True
+    # With as few as four requests, a step of these takes longer than reading every expert's weights would.
+    if (row.source, row.engine, row.architecture) == ("nvidia", "vllm", "qwen3-235b-a22b"):
         return True
     # These finish prompts faster than NVIDIA's own kernel timings allow, as prefix hits would.
     return (row.source, row.engine, row.weight_dtype) == ("nvidia", "vllm", "fp8") and pd.isna(row.ep)

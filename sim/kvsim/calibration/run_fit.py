@@ -23,6 +23,7 @@ Field = tuple[str, ...]
 Group = tuple[Profile, Sequence[MeasuredRun]]
 
 PEAKS: list[Field] = [("device", "bf16_flops"), ("device", "memory_bytes_per_s")]
+_ALSO_FITTED = ("intake_s", "stream_s", "draft_sequence_s")
 
 
 class RunFit(NamedTuple):
@@ -32,9 +33,11 @@ class RunFit(NamedTuple):
 
 
 def serving_fields(profile: Profile, engine: EngineName) -> list[Field]:
-    """Without the optional shares for experts, which only runs of several models can tell from the others."""
-    described = msgspec.structs.fields(profile.engines[engine].serving)
-    own: list[Field] = [("engines", engine, "serving", field.name) for field in described if field.required]
+    """Without most of the optional ones, which only runs of several models and releases can tell from the others."""
+    serving = profile.engines[engine].serving
+    names = [field.name for field in msgspec.structs.fields(serving) if field.required]
+    names += [name for name in _ALSO_FITTED if getattr(serving, name)]
+    own: list[Field] = [("engines", engine, "serving", name) for name in names]
     return own + overhead_fields(profile, engine)
 
 
@@ -86,31 +89,36 @@ def fit_runs(
         ]
         log_ratios: dict[str, list[float]] = {}
         for schedule in chain(*schedules):
-            for metric, ratio in _log_ratios(schedule.run, schedule.simulated_s).items():
+            for metric, ratio in _log_ratios(schedule, schedule.simulated_s).items():
                 log_ratios.setdefault(metric, []).append(ratio)
         tried.append(RunFit(profiles, log_ratios))
         if done < rounds:
-            estimate = partial(_estimated_log_ratios, profiles, schedules)
+            estimate = partial(_log_ratios_with, profiles, schedules)
             values = solve(wanted, estimate, prior=prior, guess=values, probe_step=0.01, max_evaluations=15)
     return min(tried, key=lambda fit: sum(map(abs, chain(*fit.log_ratios.values()))))
 
 
-def _estimated_log_ratios(
+def _log_ratios_with(
     profiles: list[Profile], schedules: list[list[RecordedSchedule]], values: dict[str, float]
 ) -> Floats:
+    trials = [with_values(profile, values) for profile in profiles]
+    return np.concatenate(list(map(estimated_log_ratios, trials, schedules)))
+
+
+def estimated_log_ratios(profile: Profile, schedules: Sequence[RecordedSchedule]) -> Floats:
+    """Of each measured figure in turn, if the runs' steps were priced by `profile`."""
     ratios: list[float] = []
-    for profile, group in zip(profiles, schedules, strict=True):
-        trial = with_values(profile, values)
-        deployments: dict[str, Deployment] = {}  # runs on one deployment share its memoised costs
-        for schedule in sorted(group, key=lambda schedule: schedule.deployment.fingerprint):
-            recorded = schedule.deployment
-            deployment = deployments.setdefault(recorded.fingerprint, replace(recorded, gpu=trial))
-            ratios += _log_ratios(schedule.run, schedule.estimate_s(deployment)).values()
+    deployments: dict[str, Deployment] = {}  # runs on one deployment share its memoised costs
+    for schedule in schedules:
+        recorded = schedule.deployment
+        if recorded.fingerprint not in deployments:
+            deployments[recorded.fingerprint] = replace(recorded, gpu=profile)
+        ratios += _log_ratios(schedule, schedule.estimate_s(deployments[recorded.fingerprint])).values()
     return np.array(ratios)
 
 
-def _log_ratios(run: MeasuredRun, predicted_s: dict[str, float]) -> dict[str, float]:
-    return {metric: math.log(value / run.measured_s[metric]) for metric, value in predicted_s.items()}
+def _log_ratios(schedule: RecordedSchedule, predicted_s: dict[str, float]) -> dict[str, float]:
+    return {metric: math.log(value / schedule.measured_s[metric]) for metric, value in predicted_s.items()}
 
 
 def _child(part: Any, name: str) -> Any:

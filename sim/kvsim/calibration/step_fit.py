@@ -25,7 +25,7 @@ StepSource = str | os.PathLike[str] | StepLog
 STEP_LOG_FILES = "steps*.jsonl.gz"
 
 _STEPS_PER_SIZE = 24
-_FRONT_END = ("request_s", "tokenise_token_s", "hash_token_s")  # no step holds these
+_FRONT_END = ("request_s", "tokenise_token_s", "hash_token_s", "intake_s", "stream_s")  # no step holds these
 _SLOW = 1e-5
 
 

@@ -31,7 +31,7 @@ _MODELLED = {
         kv-transfer-config enable-lora max-loras max-lora-rank speculative-config speculative-model
         num-speculative-tokens spec-method spec-model spec-tokens
         hf-overrides rope-scaling language-model-only limit-mm-per-prompt mm-encoder-tp-mode disable-sliding-window
-        mamba-cache-dtype mamba-ssm-cache-dtype""",
+        mamba-cache-dtype mamba-ssm-cache-dtype api-server-count""",
     "sglang": """tp-size dtype quantization kv-cache-dtype disable-cuda-graph disable-decode-cuda-graph ep-size
         page-size chunked-prefill-size mem-fraction-static max-total-tokens context-length max-running-requests
         disable-radix-cache max-prefill-tokens prefill-max-requests schedule-policy schedule-conservativeness
@@ -52,7 +52,7 @@ _MODELLED = {
         mamba-track-interval mamba-max-states-per-path hybrid-cache-checkpoints-level cuda-graph-config
         cuda-graph-backend-decode cuda-graph-backend-prefill cuda-graph-bs cuda-graph-bs-decode cuda-graph-bs-prefill
         cuda-graph-max-bs cuda-graph-max-bs-decode cuda-graph-max-bs-prefill disable-prefill-cuda-graph
-        piecewise-cuda-graph-max-tokens piecewise-cuda-graph-tokens""",
+        piecewise-cuda-graph-max-tokens piecewise-cuda-graph-tokens tokenizer-worker-num""",
 }
 _ON_BY_DEFAULT = (
     *("enable-prefix-caching", "enable-chunked-prefill", "async-scheduling", "scheduler-reserve-full-isl"),
@@ -62,6 +62,7 @@ _ON_BY_DEFAULT = (
 _DEFAULTS: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("*-parallel-size", "[tdpe]p-size", "*cp-size", "*-interval", "max-*-partial-prefills"), (1,)),
     **dict.fromkeys(("num-scheduler-steps", "offload-num-in-group", "offload-prefetch-step"), (1,)),
+    "tokenizer-worker-num": (1,),
     **dict.fromkeys(
         ("dtype", "kv-cache-dtype", "runner", "convert", "task", "chat-template-content-format"), ("auto",)
     ),

@@ -17,6 +17,7 @@ from kvsim.experiments.timeline import Sample, sample_fleet
 from kvsim.experiments.workers import Workers
 from kvsim.fleet.alarm import CLIENT, Alarm
 from kvsim.fleet.client import Client
+from kvsim.fleet.front_end import FrontEnd
 from kvsim.fleet.observer import Observer, attach
 from kvsim.policies import PolicyError
 from kvsim.policies._errors import report_interruption
@@ -164,10 +165,13 @@ class Simulation:
         path, asks_for_output = self._run.forest.path(record.position), record.request.output_tokens > 0
         if self.disaggregation:
             record.rejection = self.disaggregation.send(record, path) if asks_for_output else _NO_OUTPUT
+            if record.rejection is None:
+                self._front_end(record).receive(record, int(self._env.now), 0)
         else:
             replica = self.workers.route(record, path)
             record.rejection = replica.scheduler.rejection(record) if asks_for_output else _NO_OUTPUT
             if record.rejection is None:
+                self._front_end(record).receive(record, int(self._env.now), replica.in_flight - replica.waiting)
                 replica.receive(record, path)
                 if self._timeout_ps is not None:
                     at_ps = max(record.sent_ps + self._timeout_ps, int(self._env.now))
@@ -180,12 +184,16 @@ class Simulation:
                 self._observer.ended(record)
             self._ended(record)
 
+    def _front_end(self, record: Record) -> FrontEnd:
+        """Under disaggregation a request has no decode worker at first, so they take turns."""
+        front_ends = self.workers.front_ends
+        return front_ends[record.position % len(front_ends) if self.disaggregation else record.replica or 0]
+
     def _ended(self, record: Record) -> None:
         if record is not self.records[record.position]:  # it was on a replica that failed
             return
-        # The front end works beside the engine's loop, so its time delays the client and leaves the schedule alone.
         if record.first_token_ps is not None and record.finish_ps is not None:
-            front_end_ps = self.workers.costs.request_ps(record.request.prompt_tokens)
+            front_end_ps = self._front_end(record).release(record)
             record.first_token_ps += front_end_ps
             record.finish_ps += front_end_ps
         if self._timeout_ps is not None and (record.finish_ps or 0) - record.sent_ps > self._timeout_ps:

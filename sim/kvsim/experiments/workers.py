@@ -8,6 +8,7 @@ import simpy
 from kvsim.cache.forest import Path
 from kvsim.cache.future import TraceFuture
 from kvsim.experiments.loading import LoadedRun
+from kvsim.fleet.front_end import FrontEnd
 from kvsim.fleet.replica import SimulatedReplica
 from kvsim.fleet.routing import Router
 from kvsim.hardware.costs import StepCosts
@@ -44,6 +45,9 @@ class Workers:
             firsts = range(0, count, in_step)
             self.replicas = [r for i in firsts for r in group(env, i, schedulers[i : i + in_step], costs).ranks]
         self._in_step = in_step
+        engines = [FrontEnd(costs.front_end) for _ in range(count // run.engine.ranks)]
+        self.front_ends = [front_end for front_end in engines for _ in range(run.engine.ranks)]
+        """That of each of `replicas`. The ranks of one engine share theirs."""
         self._router = Router(env, run.policies.router, self.replicas, lag_s=settings.router_lag_s, seed=settings.seed)
         self.router_lag = self._router.lag
 

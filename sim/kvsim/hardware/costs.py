@@ -14,8 +14,19 @@ Prefills = Sequence[tuple[int, int]]
 """Each is its new tokens, and the tokens that it has in KV already."""
 CONTEXT_GRID = 16
 """Under speculation a context is priced at its expected length, in sixteenths of a token. Sums of those are exact."""
-# An estimate, as no published run isolates it: between piecewise graphs only attention is launched from Python.
-_PIECEWISE_LAUNCH_SHARE = 0.3
+# Of a step's prefill attention, what comes before the tile of its longest decode. The mixed tables give 0.57 to 0.69.
+_PREFILL_AHEAD = 0.6
+
+
+class FrontEndCosts(NamedTuple):
+    """See `ServingCosts`. The intake and the streams are shared out among the processes already."""
+
+    request_ps: int
+    intake_ps: int
+    token_ps: int
+    """Tokenising and, with prefix caching, hashing."""
+    stream_ps: int
+    processes: int
 
 
 class _Memoised:
@@ -95,19 +106,30 @@ class StepCosts:
         self._longest_context_ps = over_layers_ps("longest_context_s") // grid * grid
         self._is_linear = not (self._windows or self._chunks or self._longest_context_ps)
         self._longest_prefill_ps = over_layers_ps("longest_prefill_s")
+        self._mixed_sequence_ps, self._mixed_key_ps = over_layers_ps("mixed_sequence_s"), over_layers_ps("mixed_key_s")
+        self._tile_key_ps = over_layers_ps("tile_key_s")
+        self._split_tokens = max(costs.split_tokens for _, costs in forward.mixers)
 
         # SGLang's host prepares the drafting, the verifying and the draft's catching up as three batches.
         batches = 3 if deployment.draft and deployment.engine == "sglang" else 1
-        self._host_step_ps = to_ps(batches * serving.host_step_s)
-        self._host_sequence_ps = to_ps(serving.host_sequence_s)
+        aged = deployment.aged(serving.host_per_release)
+        self._host_step_ps = to_ps(aged * batches * serving.host_step_s)
+        self._host_sequence_ps = to_ps(aged * (serving.host_sequence_s + bool(speculation) * serving.draft_sequence_s))
         self._eager_launch_ps = to_ps(forward.eager_launch_s)
-        self._piecewise_launch_ps = round(self._eager_launch_ps * _PIECEWISE_LAUNCH_SHARE)
+        self._piecewise_launch_ps = round(self._eager_launch_ps * serving.piecewise_launch_share)
         self._piecewise_tokens = deployment.piecewise_graph_tokens
         largest = deployment.rules.full_graph_requests if deployment.cuda_graphs else 0
+        largest = deployment.default_graph_size if largest is None else largest
         # vLLM's flags count tokens, and SGLang's count requests.
-        self._full_graph_tokens = largest and largest * (self.decode_tokens if deployment.engine == "sglang" else 1)
-        self._request_ps = to_ps(serving.request_s)
-        self._prompt_token_ps = to_ps(serving.tokenise_token_s + prefix_caching * serving.hash_token_s)
+        self._full_graph_tokens = largest * (self.decode_tokens if deployment.engine == "sglang" else 1)
+        processes = deployment.rules.front_ends
+        self.front_end = FrontEndCosts(
+            to_ps(serving.request_s),
+            to_ps(serving.intake_s / processes),
+            to_ps(serving.tokenise_token_s + prefix_caching * serving.hash_token_s),
+            to_ps(serving.stream_s / processes),
+            processes,
+        )
 
         self._host_ps = lru_cache(2**12)(self._time_on_host_ps)
         self.on_step: Callable[[Prefills, Sequence[float]], None] | None = None
@@ -149,13 +171,12 @@ class StepCosts:
 
     def attention_ps(self, prefills: Prefills, decodes: Sequence[float]) -> int:
         """The part of `step_ps` that the GPU spends in attention and recurrences, over all layers."""
-        prefill_ps = sum(self._prefill_attention_ps(*prefill) for prefill in prefills)
-        prefill_ps += max(prefills, default=(0, 0))[0] * self._longest_prefill_ps
-        return to_ps(self._forward.attention_launch_s) + prefill_ps + self._decode_attention_ps(decodes)
+        work_ps = self._mixed_attention(prefills, decodes)[0] if prefills else self._decode_attention_ps(decodes)
+        return to_ps(self._forward.attention_launch_s) + work_ps
 
     def request_ps(self, prompt_tokens: int) -> int:
-        """The front end's latency: HTTP, tokenising and, with prefix caching, hashing."""
-        return self._request_ps + prompt_tokens * self._prompt_token_ps
+        """The latency of a front end that has nothing else to do."""
+        return self.front_end.request_ps + self.front_end.intake_ps + prompt_tokens * self.front_end.token_ps
 
     def warnings(self) -> list[str]:
         """Where the steps so far left the calibrated range, or rest on an approximation."""
@@ -181,15 +202,36 @@ class StepCosts:
     def _sequence_work(self, prefills: Prefills, decodes: Sequence[float]) -> tuple[int, int]:
         """The GPU's time for attention and sampling, and the tokens for the rest."""
         tokens = len(decodes) * self.decode_tokens
-        gpu_ps = self._decode_attention_ps(decodes)
-        for new_tokens, cached_tokens in prefills:
+        if prefills:
+            gpu_ps, new_tokens = self._mixed_attention(prefills, decodes)
             tokens += new_tokens
-            gpu_ps += self._prefill_attention_ps(new_tokens, cached_tokens)
-        if prefills and self._longest_prefill_ps:
-            gpu_ps += max(prefills)[0] * self._longest_prefill_ps
+        else:
+            gpu_ps = self._decode_attention_ps(decodes)
         if tokens > self._largest_step_tokens:
             self._largest_step_tokens = tokens
         return gpu_ps + self._sequences_ps(len(prefills) + len(decodes)), tokens
+
+    def _mixed_attention(self, prefills: Prefills, decodes: Sequence[float]) -> tuple[int, int]:
+        """The time for attention in a step that has prefills, and their tokens."""
+        prefill_ps = tokens = most_tokens = longest = 0
+        for new_tokens, cached_tokens in prefills:
+            prefill_ps += self._prefill_attention_ps(new_tokens, cached_tokens)
+            tokens += new_tokens
+            if new_tokens > most_tokens:
+                most_tokens = new_tokens
+            if cached_tokens > longest:
+                longest = cached_tokens
+        total_ps = prefill_ps + most_tokens * self._longest_prefill_ps
+        if decodes:
+            total_ps += self._decode_attention_ps(decodes) + len(decodes) * self._mixed_sequence_ps
+            if self._mixed_key_ps:
+                total_ps += int(sum(decodes)) * self._mixed_key_ps
+        if key_ps := self._tile_key_ps:
+            if most_tokens < self._split_tokens:
+                key_ps = key_ps * most_tokens // self._split_tokens
+            slowest_ps = int(max(decodes) * key_ps + _PREFILL_AHEAD * prefill_ps) if decodes else 0
+            total_ps = max(total_ps, slowest_ps, longest * key_ps)
+        return total_ps, tokens
 
     def _decode_line(self, contexts: Sequence[float], tokens_ps: int) -> Line:
         batch, pace = len(contexts), self._tokens_per_step
@@ -213,9 +255,11 @@ class StepCosts:
         return floor_ps + extra_ps, 0, max_steps
 
     def _launch_ps(self, tokens: int, *, only_decodes: bool) -> int:
-        if only_decodes and (self._full_graph_tokens is None or tokens <= self._full_graph_tokens):
+        if only_decodes and tokens <= self._full_graph_tokens:
             return 0
-        return self._piecewise_launch_ps if tokens <= self._piecewise_tokens else self._eager_launch_ps
+        if tokens > self._piecewise_tokens or (only_decodes and self._deployment.engine == "sglang"):
+            return self._eager_launch_ps
+        return self._piecewise_launch_ps
 
     def _time_on_host_ps(self, sequences: int, tokens: int, only_decodes: bool) -> tuple[int, int]:
         """The host's time that runs beside the GPU's, and the time that is added to it."""

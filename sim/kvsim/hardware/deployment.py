@@ -113,6 +113,21 @@ class Deployment:
     def piecewise_graph_tokens(self) -> int:
         return self.rules.piecewise_graph_tokens if self.cuda_graphs else 0
 
+    @property
+    def default_graph_size(self) -> int:
+        """The largest step of decodes that is one graph, unless a flag says: in vLLM tokens, and in SGLang requests."""
+        device = self.gpu.device
+        if self.engine == "vllm":
+            return 1024 if device.has_fp4 and self.rules.has_larger_graphs_on_blackwell else 512
+        return 512 if self.expert_gpus >= 4 or device.memory_bytes >= 160 * 2**30 else 256
+
+    def aged(self, per_release: float) -> float:
+        """How many times as long something takes in this release, if each release has shortened it by that share."""
+        return 1 + per_release * self.rules.releases_behind
+
+    def with_front_ends(self, processes: int) -> "Deployment":
+        return replace(self, rules=replace(self.rules, front_ends=processes))
+
     @cached_property
     def mixers(self) -> tuple[Mixer, ...]:
         """One GPU's shard of each."""

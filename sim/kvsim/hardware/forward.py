@@ -26,9 +26,11 @@ class ForwardPass:
             fp8_flops=peak.fp8_flops * serving.sustained_flops_share,
             memory_bytes_per_s=peak.memory_bytes_per_s * serving.sustained_bandwidth_share,
         )
+        # vLLM fuses them as it compiles the model, which it does not when it runs eagerly.
+        unfused_share = serving.unfused_input_share if deployment.cuda_graphs or deployment.engine != "vllm" else 1.0
         matmuls = {projection.format: choice.matmul(projection.format) for projection in deployment.projections}
         self._matmuls = {
-            weights: replace(matmul, input_passes=matmul.input_passes * serving.unfused_input_share)
+            weights: replace(matmul, input_passes=matmul.input_passes * unfused_share)
             for weights, matmul in matmuls.items()
         }
         self._head = choice.matmul(deployment.dtype)
@@ -64,6 +66,7 @@ class ForwardPass:
             for overhead in filter(None, map(serving.layer_overheads.get, costs.overheads)):
                 self._fixed_s += layers * overhead.layer_s
                 self.eager_launch_s += layers * overhead.eager_layer_s
+        self.eager_launch_s *= deployment.aged(serving.host_per_release)
         if model.residual_streams > 1:
             choice.note_estimate("hyper-connections")
         if deployment.options.lora_rank:
@@ -164,7 +167,8 @@ class ForwardPass:
         if not (moe := deployment.model.moe):
             return 0
         experts_s = self._experts.time_s(self._device, deployment.format_of("experts"), self._expert_shape, tokens)
-        return moe.layers * (deployment.fitted.serving.router_s + experts_s)
+        serving = deployment.fitted.serving
+        return moe.layers * (serving.router_s + experts_s) * deployment.aged(serving.experts_per_release)
 
     def _hop_s(self, tokens: int) -> float:
         """A stage sends the next its hidden states and their residuals, a share from each GPU."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from kvsim.hardware.collectives import Collectives
 from kvsim.hardware.deployment import Deployment
 from kvsim.hardware.formats import WeightFormat
-from kvsim.hardware.kernels import AllReduce, DecodeAttention, Device, Experts, Matmul, PrefillAttention
+from kvsim.hardware.kernels import AllReduce, AttentionTiles, DecodeAttention, Device, Experts, Matmul, PrefillAttention
 from kvsim.hardware.mixer_kernels import ModuleDecode, ModuleKind, ModulePrefill, StateDecode, StateKind, StatePrefill
 from kvsim.hardware.parallelism import GPUS_IN_A_NODE, NETWORK_BYTES_PER_S
 
@@ -39,7 +39,10 @@ class KernelChoice:
         self._kernels, self._serving = deployment.fitted.kernels, deployment.fitted.serving
 
     def matmul(self, weights: WeightFormat) -> Matmul:
-        return self._kernels.matmul[self._weights_format("matmul", self._kernels.matmul, weights)]
+        matmul = self._kernels.matmul[self._weights_format("matmul", self._kernels.matmul, weights)]
+        if weights in ("fp32", "bf16"):
+            return matmul
+        return replace(matmul, flops_share=matmul.flops_share * self._serving.quantised_flops_share)
 
     def experts(self, weights: WeightFormat) -> Experts:
         fitted, deployment = self._kernels.experts, self._deployment
@@ -49,8 +52,11 @@ class KernelChoice:
         timed = self._weights_format("experts", fitted, weights)
         experts = fitted[timed]
         flops_share = experts.flops_share * (self._serving.mxfp4_flops_share if timed == "mxfp4" else 1)
-        flops_share *= self._serving.experts_flops_share
-        return replace(experts, spread=experts.spread * self._serving.routing_spread, flops_share=flops_share)
+        flops_share = min(flops_share * self._serving.experts_flops_share, 1)
+        spread = experts.spread * self._serving.routing_spread
+        imbalance = experts.imbalance * self._serving.routing_imbalance
+        passes = experts.input_passes * self._serving.experts_input_factor
+        return replace(experts, spread=spread, imbalance=imbalance, flops_share=flops_share, input_passes=passes)
 
     def all_reduce(self, gpus: int) -> AllReduce:
         fitted, in_node = self._kernels.all_reduce, min(gpus, GPUS_IN_A_NODE)
@@ -59,7 +65,7 @@ class KernelChoice:
             self._note(f"all_reduce over {in_node} GPUs", f"those for {nearest} stand in")
         if gpus > in_node:
             self._note("the links between nodes", f"each GPU is taken to have {8 * NETWORK_BYTES_PER_S / 1e9:g} Gb/s")
-        return fitted[nearest]
+        return replace(fitted[nearest], link_share=fitted[nearest].link_share * self._serving.sustained_link_share)
 
     def collectives(self, gpus: int) -> Collectives:
         return Collectives(self.all_reduce(gpus), self._deployment.gpu.device, gpus)
@@ -74,6 +80,11 @@ class KernelChoice:
             self._for_kv("prefill_attention", prefill or kernels.prefill_attention),
             self._for_kv("decode_attention", decode or kernels.decode_attention),
         )
+
+    def attention_tiles(self) -> AttentionTiles | None:
+        """They are FlashAttention's. The other backends run decodes apart, or share out the keys evenly."""
+        backend = self._deployment.options.attention_backend.lower()
+        return self._kernels.attention_tiles if backend in ("", "auto", "flash_attn", "fa3") else None
 
     def module(self, kind: ModuleKind) -> tuple[ModulePrefill, ModuleDecode]:
         name, prefill, decode = (

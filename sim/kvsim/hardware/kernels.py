@@ -125,6 +125,22 @@ class PrefillAttention(Coefficients, frozen=True):
         return 4 * heads * head_dim / (device.flops(kv_dtype) * self.flops_share)
 
 
+class AttentionTiles(Coefficients, frozen=True):
+    """How a kernel that serves prefills and decodes in one call deals its work out over the GPU.
+
+    A tile of queries goes through its whole context on one multiprocessor, so the longest context sets a least time.
+    """
+
+    rows: Annotated[int, msgspec.Meta(ge=1, le=1024)]
+    """The queries of a tile. A decode has fewer, and takes as long."""
+    multiprocessors: Annotated[int, msgspec.Meta(ge=1, le=10_000)]
+    splits: bool
+    """It cuts contexts up while the longest prefill leaves multiprocessors idle, and heads that share KV share a tile.
+
+    FlashAttention 3 does both, and FlashAttention 2 neither.
+    """
+
+
 def attended_pairs(new_tokens: int, cached_tokens: int, window: int) -> int:
     """The (query, key) pairs of causal attention. A window of 0 is no window."""
     total = new_tokens + cached_tokens

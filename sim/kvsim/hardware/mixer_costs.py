@@ -12,6 +12,8 @@ from kvsim.hardware.mixer_kernels import StateKind, module_shape
 from kvsim.hardware.mixers import Attention, CompressedAttention, LatentAttention, Mixer, Recurrence
 from kvsim.hardware.profile import OverheadKind
 
+_SCAN_CHUNK_TOKENS = 64
+
 
 class Span(NamedTuple):
     """Tokens of the context that a query attends to."""
@@ -40,6 +42,14 @@ class MixerCosts(NamedTuple):
     """Per new token of the step's longest prefill."""
     cached_token_s: float = 0
     """Per cached token under a prefill."""
+    mixed_sequence_s: float = 0
+    """What a decode costs more in a step that has a prefill."""
+    mixed_key_s: float = 0
+    """Likewise for each token of its context."""
+    tile_key_s: float = 0
+    """In such a step, the time for which one key holds up a multiprocessor."""
+    split_tokens: int = 0
+    """Below a prefill of that many new tokens, contexts are cut up, and the time above shrinks in proportion."""
     elementwise_width: int = 0
     """Numbers of each token that RoPE, or a convolution and a gate, read and write."""
     overheads: tuple[OverheadKind, ...] = ()
@@ -85,11 +95,12 @@ def _attention(mixer: Attention, deployment: Deployment, device: Device, choice:
     head_dim = (mixer.head_dim + mixer.value_dim) / 2
     key_s = decode.key_s(device, deployment.kv_dtype, mixer.kv_heads, head_dim)
     pair_s = prefill.pair_s(device, deployment.kv_dtype, mixer.heads, head_dim)
+    pair_s /= deployment.fitted.serving.attention_speed
     launch_s, rotated = decode.launch_s, (mixer.heads + mixer.kv_heads) * mixer.head_dim
     if mixer.norms_all_heads:  # small kernels before and after an all-reduce of two numbers a token
         launch_s += deployment.fitted.kernels.elementwise.launch_s
         launch_s += choice.all_reduce(deployment.tp).launch_s if deployment.tp > 1 else 0
-    return MixerCosts(
+    costs = MixerCosts(
         launch_s,
         (Span(mixer.chunk or mixer.sliding_window, key_s, pair_s, chunked=mixer.chunk > 0),),
         decode_sequence_s=mixer.kv_heads * decode.sequence_s,
@@ -97,6 +108,13 @@ def _attention(mixer: Attention, deployment: Deployment, device: Device, choice:
         prefill_token_s=prefill.padding_keys * pair_s,
         elementwise_width=(1 + 2 * mixer.norms_all_heads) * rotated,
     )
+    tiles = choice.attention_tiles()
+    if tiles is None or mixer.chunk or mixer.sliding_window:  # those contexts are short
+        return costs
+    filling_tokens = tiles.rows * tiles.multiprocessors / mixer.heads
+    if tiles.splits:
+        return costs._replace(tile_key_s=filling_tokens * pair_s, split_tokens=round(filling_tokens))
+    return costs._replace(tile_key_s=filling_tokens * pair_s, mixed_key_s=max(tiles.rows * pair_s - key_s, 0))
 
 
 def _module(
@@ -138,11 +156,18 @@ def _expansion_s(mixer: LatentAttention, deployment: Deployment, device: Device,
 def _recurrence(mixer: Recurrence, deployment: Deployment, device: Device, choice: KernelChoice) -> MixerCosts:
     spec = cast(MambaSpec, mixer_specs(mixer, deployment.cache_types)[0])
     prefill, decode = choice.recurrence(cast(StateKind, spec.mamba_type))
+    decode_s, prefill_s = decode.sequence_s(device, spec.state_bytes), prefill.sequence_s(device, spec.state_bytes)
+    token_s, mixed_s = prefill.token_s(device, mixer.width * mixer.state_dim), 0.0
+    if deployment.rules.scans_decodes_with_prefills and spec.mamba_type != "mamba2" and not deployment.speculation:
+        # Its state is gathered, masked and put back, and its one token fills a chunk.
+        copies_s = 3 * 2 * spec.state_bytes / device.memory_bytes_per_s
+        mixed_s = max(prefill_s + _SCAN_CHUNK_TOKENS * token_s + copies_s - decode_s, 0)
     return MixerCosts(
         decode.launch_s,
-        decode_sequence_s=decode.sequence_s(device, spec.state_bytes),
-        prefill_sequence_s=prefill.sequence_s(device, spec.state_bytes),
-        prefill_token_s=prefill.token_s(device, mixer.width * mixer.state_dim),
+        decode_sequence_s=decode_s,
+        prefill_sequence_s=prefill_s,
+        prefill_token_s=token_s,
+        mixed_sequence_s=mixed_s,
         longest_prefill_s=prefill.serial_token_s,
         elementwise_width=mixer.conv_width + 2 * mixer.width,
         overheads=("recurrent",),

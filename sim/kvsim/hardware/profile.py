@@ -11,6 +11,7 @@ from kvsim.hardware.files import read_versioned
 from kvsim.hardware.formats import WeightFormat
 from kvsim.hardware.kernels import (
     AllReduce,
+    AttentionTiles,
     Coefficients,
     DecodeAttention,
     Device,
@@ -31,6 +32,7 @@ SHIPPED = Path(__file__).with_name("profiles")
 EngineName = Literal["vllm", "sglang"]
 OverheadKind = Literal["latent", "indexer", "recurrent"]
 Tokens = Annotated[int, msgspec.Meta(ge=1)]
+Speed = Annotated[float, msgspec.Meta(ge=0.1, le=2)]
 
 
 class Kernels(Coefficients, frozen=True):
@@ -56,6 +58,8 @@ class Kernels(Coefficients, frozen=True):
     module_decode: dict[ModuleKind, dict[WeightFormat, ModuleDecode]] = msgspec.field(default_factory=dict)
     state_prefill: dict[StateKind, StatePrefill] = msgspec.field(default_factory=dict)
     state_decode: dict[StateKind, StateDecode] = msgspec.field(default_factory=dict)
+    attention_tiles: AttentionTiles | None = None
+    """None where a step's attention takes the sum of its prefills' and its decodes' times."""
 
     def __post_init__(self) -> None:
         for name in ("matmul", "experts", "prefill_attention", "decode_attention", "all_reduce"):
@@ -63,9 +67,13 @@ class Kernels(Coefficients, frozen=True):
                 raise ValueError(f"`{name}` is empty")
 
     def without_newer_layers(self) -> "Kernels":
-        """Those layers then follow from the shares that ordinary attention reaches, and a result says so."""
-        optional = self.__struct_fields__[-len(self.__struct_defaults__) :]
-        return msgspec.structs.replace(self, **{name: {} for name in optional})
+        """Those layers then follow from the shares that ordinary attention reaches, and a result says so.
+
+        The tiles, which are this device's, go too.
+        """
+        return Kernels(
+            **{field.name: getattr(self, field.name) for field in msgspec.structs.fields(self) if field.required}
+        )
 
 
 class LayerOverhead(Coefficients, frozen=True):
@@ -105,15 +113,38 @@ class ServingCosts(Coefficients, frozen=True):
     eager_layer_s: Seconds
     """Launching one layer's kernels from Python, where no graph holds them."""
     request_s: Seconds
+    """The front end's latency, which does not occupy it."""
     tokenise_token_s: Seconds
     hash_token_s: Seconds
-    experts_flops_share: Share = 1
+    experts_flops_share: Annotated[float, msgspec.Meta(ge=1e-4, le=2)] = 1
     """The speed of the experts' arithmetic in serving, against the tables'."""
     shared_launch_share: Share = 1
     """How much of the shared experts' launch time is left when they run beside the routed ones."""
     eager_experts_s: Seconds = 0
     """What routed experts add to `eager_layer_s`."""
     layer_overheads: dict[OverheadKind, LayerOverhead] = msgspec.field(default_factory=dict)
+    sustained_link_share: Share = 1
+    """The speed of exchanges between GPUs in serving, against the tables'."""
+    attention_speed: Speed = 1
+    """Of prefill attention, against what `sustained_flops_share` leaves of the tables'."""
+    quantised_flops_share: Share = 1
+    """Of projections in 8 or 4 bits, against what `sustained_flops_share` leaves of the tables'."""
+    experts_input_factor: Factor = 1
+    """Scales the experts' `input_passes`: sorting tokens to their experts and back, which TP does not share out."""
+    routing_imbalance: Factor = 1
+    """Scales the experts' `imbalance`."""
+    piecewise_launch_share: Share = 0.3
+    """What is left of the launches from Python between piecewise graphs."""
+    draft_sequence_s: Seconds = 0
+    """What speculation adds to `host_sequence_s`."""
+    intake_s: Seconds = 0
+    """For how long a request occupies the front end, beside tokenising."""
+    stream_s: Seconds = 0
+    """A new request's wait in the front end for each other one to which that is streaming."""
+    host_per_release: Factor = 0
+    """The share by which the host's times are longer for each release that the engine is behind."""
+    experts_per_release: Factor = 0
+    """Likewise for the experts' kernels."""
 
 
 class EngineProfile(Coefficients, frozen=True):

@@ -126,7 +126,7 @@ def _sglang_reserve_bytes(
     step_tokens = max(chunked_prefill_size, 2048) if chunked_prefill_size > 0 else 16384
     reserve_mib = 512 + 1.5 * step_tokens + 128 * deployment.gpus
     if deployment.cuda_graphs:
-        largest = decode_graph_requests or (512 if deployment.expert_gpus >= 4 or memory_bytes >= 160 * GIB else 256)
+        largest = decode_graph_requests or deployment.default_graph_size
         reserve_mib += 2 * largest
         if deployment.parallel.dp > 1:
             reserve_mib += largest * deployment.parallel.dp * (4.5 if largest > 300 else 3)

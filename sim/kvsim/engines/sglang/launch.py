@@ -71,7 +71,7 @@ class SglangArgs(EngineArgs[SglangConfig]):
             speculation=read_speculation(flags, model),
             options=sglang_model_options(flags),
         )
-        self.deployment = with_cuda_graphs(deployment, flags)
+        self.deployment = with_cuda_graphs(deployment, flags).with_front_ends(flags.integer("tokenizer-worker-num", 1))
         self._kv_tokens = kv_tokens
         self.max_total_tokens = kv_tokens or flags.integer("max-total-tokens", None)
         self._pools = read_pools(flags, self.deployment, self._read_settings(flags, role))

@@ -59,7 +59,9 @@ class VllmArgs(EngineArgs[VllmConfig]):
             parallel=parallel,
             speculation=read_speculation(flags),
         )
-        self.deployment = with_cuda_graphs(deployment, flags)
+        self.deployment = with_cuda_graphs(deployment, flags).with_front_ends(
+            flags.integer("api-server-count", self.ranks)
+        )
         self._fit_context_to_pool = flags.text("max-model-len") in ("auto", "-1")
         context = deployment.model.max_context
         context = context if self._fit_context_to_pool else flags.integer("max-model-len", context)

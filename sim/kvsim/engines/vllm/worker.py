@@ -19,7 +19,8 @@ def with_cuda_graphs(deployment: Deployment, flags: Flags) -> Deployment:
     """A full graph replays a whole step of decodes. A piecewise one replays all of any step but its attention."""
     compilation = flags.json_object("compilation-config") if not _is_level(flags) else {}
     compilation = {key.replace("-", "_"): value for key, value in compilation.items()}
-    by_level = {"0": "NONE", "1": "PIECEWISE"}.get(flags.text("optimization-level") or "", "FULL_AND_PIECEWISE")
+    usual = "FULL_AND_PIECEWISE" if deployment.rules.has_full_graphs else "PIECEWISE"
+    by_level = {"0": "NONE", "1": "PIECEWISE"}.get(flags.text("optimization-level") or "", usual)
     mode = str(compilation.get("cudagraph_mode") or by_level).upper()
     if mode not in _GRAPH_MODES:
         flags.refuse(f"cudagraph_mode in --compilation-config cannot be {mode}. Give {', '.join(_GRAPH_MODES)}.")
@@ -28,7 +29,7 @@ def with_cuda_graphs(deployment: Deployment, flags: Flags) -> Deployment:
         return replace(deployment, cuda_graphs=False)
     rules = replace(
         deployment.rules,
-        piecewise_graph_tokens=0 if mode == "FULL_DECODE_ONLY" else largest or deployment.rules.piecewise_graph_tokens,
+        piecewise_graph_tokens=0 if mode == "FULL_DECODE_ONLY" else largest or deployment.default_graph_size,
         full_graph_requests=0 if mode == "PIECEWISE" else largest,
     )
     return replace(deployment, rules=rules)
