@@ -7,6 +7,7 @@ import random
 import pytest
 
 import kvsim
+from kvsim.experiments import statistics
 from kvsim_traces import format_base, formats, memory
 from kvsim_traces.errors import InputError
 from kvsim_traces.formats.mooncake import Mooncake
@@ -84,3 +85,10 @@ def test_a_generator_that_is_asked_for_too_many_is_refused(load, spare_gib):
 def test_too_many_users_are_refused(spare_gib):
     with pytest.raises(InputError, match=r"--users adds .* which need .* Lower --users"):
         kvsim.run("chat", limit=1000, users=5000)
+
+
+def test_many_values_have_the_distribution_that_few_would(monkeypatch):
+    values = [random.Random(number).random() for number in range(999)]
+    few = statistics.distribution(values)
+    monkeypatch.setattr(statistics, "_MANY", 10)
+    assert statistics.distribution(values) == few

@@ -1,12 +1,13 @@
 """All of a trace's prompts as paths in one compressed trie, so that nothing later has to look at tokens."""
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from operator import attrgetter
 
 from kvsim.policies._tokens import Tokens, first_difference
 from kvsim_traces.packed import PackedIds
-from kvsim_traces.shared import starts_with
+from kvsim_traces.shared import Head, starts_with
 from kvsim_traces.trace import TraceRequest
 
 _FEWEST_ON_A_LINE = 8
@@ -108,7 +109,7 @@ def head_of(node: Node) -> Node:
 
 def as_tokens(path: Path) -> Tokens:
     line = path[-1].line if path else None
-    return Tokens(path, [node.end for node in path] if line is None else line.ends[: len(path)])
+    return Tokens(path, [node.end for node in path] if line is None else Head(line.ends, len(path)))
 
 
 def _are_long(tips: list[Node]) -> bool:
@@ -138,20 +139,23 @@ def _draw_lines(ends: list[Node]) -> None:
 
 
 class _Edge:
-    """A node while the forest is built. Its sequence is the first `stop` segments of `keys`."""
+    """A node while the forest is built. Its sequence is the first `stop` segments of `keys`.
 
-    __slots__ = ("children", "keys", "node", "stop")
+    It must stay smaller than a `Node`. Objects of one size share pages, which the edges would then never give back.
+    """
+
+    __slots__ = ("keys", "node", "stop")
 
     def __init__(self, node: Node, keys: Sequence[Hashable], stop: int) -> None:
         self.node = node
         self.keys = keys
         self.stop = stop
-        self.children: dict[Hashable, _Edge] | None = None
 
 
 class _Builder:
     def __init__(self) -> None:
         self._roots: dict[tuple[str | None, str | None], _Edge] = {}
+        self._children: defaultdict[_Edge, dict[Hashable, _Edge]] = defaultdict(dict)
         self._producing: dict[Node, _Edge] = {}
         self._last_turns: dict[str, tuple[TraceRequest, _Edge]] = {}  # by session
 
@@ -164,7 +168,7 @@ class _Builder:
             edge = root
         else:
             edge = self._roots[namespace] = _Edge(Node(None, 0, 0), (), 0)
-        edge = _descend(edge, keys, request.segment_tokens)
+        edge = self._descend(edge, keys, request.segment_tokens)
         if session is not None:
             self._last_turns[session] = request, edge
         if request.output_segment is not None:
@@ -173,45 +177,40 @@ class _Builder:
 
     def add_output(self, request: TraceRequest, tip: Node) -> Node:
         edge, key = self._producing[tip], request.output_segment
-        if edge.children is None:
-            edge.children = {}
-        child = edge.children.get(key)
+        children = self._children[edge]
+        child = children.get(key)
         if child is None:
-            child = edge.children[key] = _Edge(Node(tip, tip.end, tip.end + request.output_tokens), (), edge.stop + 1)
+            child = children[key] = _Edge(Node(tip, tip.end, tip.end + request.output_tokens), (), edge.stop + 1)
         elif child.stop > edge.stop + 1:
-            child = edge.children[key] = _split(child, edge.stop + 1, request.output_tokens)
+            child = children[key] = self._split(child, edge.stop + 1, request.output_tokens)
         child.node.is_reusable_output = True
         return child.node
 
+    def _descend(self, edge: _Edge, kept_keys: Sequence[Hashable], tokens: Sequence[int]) -> _Edge:
+        """Follow those keys from the end of `edge`, splitting and adding as needed, to an edge that ends with them."""
+        keys = _readable(kept_keys)
+        stop = len(keys)
+        while (first := edge.stop) < stop:
+            children, key = self._children[edge], keys[first]
+            child = children.get(key)
+            if child is None:
+                above = edge.node
+                child = children[key] = _Edge(Node(above, above.end, above.end + sum(tokens[first:])), kept_keys, stop)
+            elif child.stop > first + 1:
+                shared = first_difference(keys, _readable(child.keys), first + 1, child.stop)
+                if shared < child.stop:
+                    child = children[key] = self._split(child, shared, sum(tokens[first:shared]))
+            edge = child
+        return edge
 
-def _descend(edge: _Edge, kept_keys: Sequence[Hashable], tokens: Sequence[int]) -> _Edge:
-    """Follow those keys from the end of `edge`, splitting and adding as needed, to an edge that ends with them."""
-    keys = _readable(kept_keys)
-    stop = len(keys)
-    while (first := edge.stop) < stop:
-        children, key = edge.children, keys[first]
-        if children is None:
-            children = edge.children = {}
-        child = children.get(key)
-        if child is None:
-            above = edge.node
-            child = children[key] = _Edge(Node(above, above.end, above.end + sum(tokens[first:])), kept_keys, stop)
-        elif child.stop > first + 1:
-            shared = first_difference(keys, _readable(child.keys), first + 1, child.stop)
-            if shared < child.stop:
-                child = children[key] = _split(child, shared, sum(tokens[first:shared]))
-        edge = child
-    return edge
+    def _split(self, lower: _Edge, stop: int, tokens: int) -> _Edge:
+        """Returns the upper part, which has that many tokens and ends after `stop` segments."""
+        node = lower.node
+        upper = _Edge(Node(node.parent, node.start, node.start + tokens), lower.keys, stop)
+        self._children[upper] = {lower.keys[stop]: lower}
+        node.parent, node.start = upper.node, upper.node.end
+        return upper
 
 
 def _readable(keys: Sequence[Hashable]) -> Sequence[Hashable]:
     return keys[:] if type(keys) is PackedIds else keys
-
-
-def _split(lower: _Edge, stop: int, tokens: int) -> _Edge:
-    """Returns the upper part, which has that many tokens and ends after `stop` segments."""
-    node = lower.node
-    upper = _Edge(Node(node.parent, node.start, node.start + tokens), lower.keys, stop)
-    upper.children = {lower.keys[stop]: lower}
-    node.parent, node.start = upper.node, upper.node.end
-    return upper

@@ -104,8 +104,8 @@ def _span_s(run: LoadedRun, records: Sequence[Record]) -> float:
     """For how long new work arrives whatever the engine does."""
     if run.settings.session_concurrency:
         return 0.0
-    times_ps = [record.arrival_ps for record in openers(records)]
-    return (max(times_ps) - min(times_ps)) / PS_PER_S
+    starts = openers(records)
+    return (max(r.arrival_ps for r in starts) - min(r.arrival_ps for r in starts)) / PS_PER_S
 
 
 def _extrapolated_share(run: LoadedRun, records: Sequence[Record]) -> float:

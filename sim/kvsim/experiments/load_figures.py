@@ -1,7 +1,8 @@
 """The figures that depend on how the requests lie in time: sessions, the loaded span, and overload."""
 
 from collections.abc import Sequence
-from operator import attrgetter
+from itertools import pairwise, starmap
+from operator import attrgetter, le
 
 from kvsim.clock import PS_PER_S
 from kvsim.record import Record
@@ -39,7 +40,7 @@ def session_times_s(records: Sequence[Record], warmup: int) -> list[float]:
 def loaded_s(records: Sequence[Record]) -> float:
     """The time in which at least one request was in flight."""
     total_ps = reach_ps = 0
-    for record in sorted(records, key=attrgetter("sent_ps")):
+    for record in _in_order(records, "sent_ps"):
         if (end_ps := record.finish_ps or 0) > reach_ps:
             total_ps += end_ps - max(record.sent_ps, reach_ps)
             reach_ps = end_ps
@@ -58,8 +59,15 @@ def is_overloaded(records: Sequence[Record], starts: Sequence[Record]) -> bool:
     least = max(_FEWEST_WAITING, _BACKLOG_SHARE * len(starts))
     if sum([record.rejection == TIMED_OUT for record in records]) >= least:
         return True
-    times_ps = sorted([record.arrival_ps for record in starts])
+    ordered = _in_order(starts, "arrival_ps")
+    first_ps, middle_ps, last_ps = (ordered[place].arrival_ps for place in (0, len(ordered) // 2, -1))
     if not is_paced(starts):
-        return all(record.sent_ps == times_ps[0] for record in starts) and 2 * waiting_at(times_ps[0]) > len(starts)
-    at_end = waiting_at(times_ps[-1])
-    return at_end >= least and at_end >= _BACKLOG_GROWTH * waiting_at(times_ps[len(times_ps) // 2])
+        return all(record.sent_ps == first_ps for record in starts) and 2 * waiting_at(first_ps) > len(starts)
+    at_end = waiting_at(last_ps)
+    return at_end >= least and at_end >= _BACKLOG_GROWTH * waiting_at(middle_ps)
+
+
+def _in_order(records: Sequence[Record], field: str) -> Sequence[Record]:
+    """Mostly they are already, and sorting millions takes much memory."""
+    key = attrgetter(field)
+    return records if all(starmap(le, pairwise(map(key, records)))) else sorted(records, key=key)

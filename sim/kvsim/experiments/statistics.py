@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import fsum
 
 from kvsim.clock import PS_PER_S
@@ -11,6 +11,8 @@ from kvsim.experiments.percentile import percentile
 from kvsim.experiments.summary import Distribution, FleetFigures, ReplicaFigures, RequestFigures, SourceFigures
 from kvsim.experiments.targets import Targets
 from kvsim.record import Record
+
+_MANY = 50_000
 
 
 def summarize(records: Sequence[Record], warmup: int, targets: Targets | None = None) -> RequestFigures:
@@ -42,18 +44,18 @@ def summarize(records: Sequence[Record], warmup: int, targets: Targets | None = 
         "requests_per_s": len(measured) / duration_s if duration_s else 0.0,
         "output_tokens_per_s": output_tokens / duration_s if duration_s else 0.0,
         "ttft_s": distribution(ttft_s),
-        "tpot_s": distribution([record.tpot_s for record in decoded]),
-        "e2e_s": distribution([((record.finish_ps or 0) - record.sent_ps) / PS_PER_S for record in measured]),
-        "client_wait_s": distribution([(record.sent_ps - record.arrival_ps) / PS_PER_S for record in measured]),
+        "tpot_s": distribution(record.tpot_s for record in decoded),
+        "e2e_s": distribution(((record.finish_ps or 0) - record.sent_ps) / PS_PER_S for record in measured),
+        "client_wait_s": distribution((record.sent_ps - record.arrival_ps) / PS_PER_S for record in measured),
         "queue_wait_s": distribution(
-            [(record.admitted_ps - record.sent_ps) / PS_PER_S for record in measured if record.admitted_ps is not None]
+            (record.admitted_ps - record.sent_ps) / PS_PER_S for record in measured if record.admitted_ps is not None
         ),
         "warm_requests": sum(warm),
-        "warm_ttft_s": distribution([time_s for time_s, is_warm in zip(ttft_s, warm, strict=True) if is_warm]),
-        "cold_ttft_s": distribution([time_s for time_s, is_warm in zip(ttft_s, warm, strict=True) if not is_warm]),
+        "warm_ttft_s": distribution(time_s for time_s, is_warm in zip(ttft_s, warm, strict=True) if is_warm),
+        "cold_ttft_s": distribution(time_s for time_s, is_warm in zip(ttft_s, warm, strict=True) if not is_warm),
         "tenant_fairness": _fairness(measured, ttft_s),
         "session_s": distribution(sessions_s) if sessions_s else None,
-        "max_token_gap_s": distribution([record.max_token_gap_ps / PS_PER_S for record in decoded]),
+        "max_token_gap_s": distribution(record.max_token_gap_ps / PS_PER_S for record in decoded),
         "loaded_s": busy_s,
         "loaded_requests_per_s": len(measured) / busy_s if busy_s else 0.0,
         "loaded_output_tokens_per_s": output_tokens / busy_s if busy_s else 0.0,
@@ -114,18 +116,29 @@ def source_figures(records: Sequence[Record], warmup: int) -> list[SourceFigures
     return rows
 
 
-def distribution(values: Sequence[float]) -> Distribution:
+def distribution(values: Iterable[float]) -> Distribution:
     """With no values, every figure is None."""
-    ordered = sorted(values)
+    ordered = _sorted(values)
     if not ordered:
         return dict.fromkeys(("mean", "p50", "p90", "p99", "max"))
     percentiles = {f"p{percent}": percentile(ordered, percent) for percent in (50, 90, 99)}
     return {"mean": fsum(ordered) / len(ordered), **percentiles, "max": ordered[-1]}
 
 
+def _sorted(values: Iterable[float]) -> Sequence[float]:
+    """Many values are sorted in an array, which takes a fifth of a list's memory."""
+    numbers = array("d", values)
+    if len(numbers) < _MANY:
+        return sorted(numbers)
+    import numpy as np
+
+    np.frombuffer(numbers).sort()
+    return numbers
+
+
 def _fairness(records: Sequence[Record], ttft_s: Sequence[float]) -> float | None:
     """Jain's index over the tenants' mean TTFTs: 1 when all are equal, 1/n when one tenant does all the waiting."""
-    by_tenant = defaultdict(list)
+    by_tenant: defaultdict[str | None, array[float]] = defaultdict(lambda: array("d"))
     for record, time_s in zip(records, ttft_s, strict=True):
         by_tenant[record.request.tenant].append(time_s)
     means = [fsum(times) / len(times) for times in by_tenant.values()]
