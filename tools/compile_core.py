@@ -28,7 +28,7 @@ MODULES = {
         schedule_policy *scheduler window_budget""",
     "engines/vllm": "hybrid_leaps loads mamba_chunks *_manager request request_queue *scheduler state_tips",
     "fleet": "client disaggregation front_end holders leap mirror replica routing stale step_group view",
-    "hardware": "costs lines pipeline_costs",
+    "hardware": "costs lines pairs pipeline_costs",
     "tiers": "*connector entries link *store",
 }
 # The result must not depend on which other packages happen to be installed.

@@ -8,7 +8,7 @@ from accuracy import attention
 from kvsim.clock import to_s
 from kvsim.hardware.costs import StepCosts
 from kvsim.hardware.deployment import deploy
-from kvsim.hardware.kernels import attended_pairs
+from kvsim.hardware.pairs import attended_pairs
 
 BYTES_PER_S = {"h100": 3.35e12, "h200": 4.8e12}
 BF16_FLOPS = 989e12

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kvsim.clock import to_s
 from kvsim.hardware.costs import StepCosts
 from kvsim.hardware.deployment import deploy
-from kvsim.hardware.kernels import chunked_pairs
+from kvsim.hardware.pairs import chunked_pairs
 from kvsim.hardware.profile import load_profile
 from kvsim_traces.errors import InputError
 

@@ -23,8 +23,8 @@ from kvsim.hardware.kernels import (
     ExpertShape,
     Matmul,
     PrefillAttention,
-    attended_pairs,
 )
+from kvsim.hardware.pairs import attended_pairs
 from kvsim.hardware.profile import Kernels
 from kvsim_traces.errors import InputError
 

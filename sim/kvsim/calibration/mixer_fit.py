@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from kvsim.calibration.table_fit import Columns, TableFit, checked_choice, columns, with_formats
 from kvsim.hardware.formats import WeightFormat
 from kvsim.hardware.kernel_choice import nearest_format
-from kvsim.hardware.kernels import attended_pairs
 from kvsim.hardware.kv_cache_spec import CacheTypes
 from kvsim.hardware.mixer_kernels import (
     ModuleDecode,
@@ -24,6 +23,7 @@ from kvsim.hardware.mixer_kernels import (
     module_shape,
 )
 from kvsim.hardware.mixers import Attention, CompressedAttention, Indexer, LatentAttention
+from kvsim.hardware.pairs import attended_pairs
 
 
 class _Timed(NamedTuple):

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from kvsim.clock import PS_PER_S, to_ps
 from kvsim.hardware.deployment import Deployment
 from kvsim.hardware.forward import ForwardPass
-from kvsim.hardware.kernels import attended_pairs, chunked_pairs
 from kvsim.hardware.lines import UNLIMITED_STEPS, Line
+from kvsim.hardware.pairs import attended_pairs, chunked_pairs
 
 Prefills = Sequence[tuple[int, int]]
 """Each is its new tokens, and the tokens that it has in KV already."""
-CONTEXT_GRID = 16
+CONTEXT_GRID: Final = 16
 """Under speculation a context is priced at its expected length, in sixteenths of a token. Sums of those are exact."""
 # Of a step's prefill attention, what comes before the tile of its longest decode. The mixed tables give 0.57 to 0.69.
-_PREFILL_AHEAD = 0.6
+_PREFILL_AHEAD: Final = 0.6
 
 
 class FrontEndCosts(NamedTuple):
@@ -34,17 +34,24 @@ class _Memoised:
 
     def __init__(self, deployment: Deployment) -> None:
         self.forward = forward = ForwardPass(deployment)
-        serving, speculation = deployment.fitted.serving, deployment.speculation
-
-        def sequences_ps(sequences: int) -> int:
-            logits = sequences * speculation.verify_tokens if speculation else sequences
-            sampling_s = forward.head_s(logits) + serving.step_s + sequences * serving.sequence_s
-            return to_ps(sampling_s + forward.drafting_s(sequences))
-
-        self.sequences_ps = cache(sequences_ps)
-        self.tokens_ps: Callable[[int], int] = cache(lambda tokens: to_ps(forward.body_s(tokens)))
+        self._deployment = deployment
+        self._by_sequences: dict[int, int] = {}
+        self._by_tokens: dict[int, int] = {}
         self.rank_ps: Callable[[int], int] = cache(lambda tokens: to_ps(forward.rank_s(tokens)))
         self.shared_ps: Callable[[int, int], int] = lru_cache(2**16)(lambda n, most: to_ps(forward.shared_s(n, most)))
+
+    def tokens_ps(self, tokens: int) -> int:
+        if (time_ps := self._by_tokens.get(tokens)) is None:
+            time_ps = self._by_tokens[tokens] = to_ps(self.forward.body_s(tokens))
+        return time_ps
+
+    def sequences_ps(self, sequences: int) -> int:
+        if (time_ps := self._by_sequences.get(sequences)) is None:
+            serving, speculation = self._deployment.fitted.serving, self._deployment.speculation
+            logits = sequences * speculation.verify_tokens if speculation else sequences
+            sampling_s = self.forward.head_s(logits) + serving.step_s + sequences * serving.sequence_s
+            time_ps = self._by_sequences[sequences] = to_ps(sampling_s + self.forward.drafting_s(sequences))
+        return time_ps
 
 
 _memoised = lru_cache(maxsize=4)(_Memoised)
@@ -70,31 +77,31 @@ def _spans(forward: ForwardPass, grid: int, *, chunked: bool) -> list[_SpanCosts
     ]
 
 
+def _times(tokens: float, token_ps: int) -> int:
+    """Exact for tokens on the `CONTEXT_GRID`, however large the product."""
+    return int(tokens * CONTEXT_GRID) * token_ps // CONTEXT_GRID
+
+
 class StepCosts:
     """A step takes the GPU's time plus the host's, or the longer of the two when scheduling overlaps.
 
     For a given batch, that is piecewise linear in each context with whole coefficients, so leaps are exact.
     """
 
-    __slots__ = (  # with over 30 attributes in its __dict__, CPython looks each up more slowly
-        *("__dict__", "_attention", "_chunks", "_full_key_ps", "_host_ps", "_memoised", "_sequences_ps"),
-        *("_tokens_per_step", "_tokens_ps", "_windows", "decode_tokens", "on_step"),
-    )
-
     def __init__(
         self, deployment: Deployment, *, overlap: bool, prefix_caching: bool, tokens_per_step: float = 1
     ) -> None:
         """`tokens_per_step` is by how much each decode lengthens a context, on the `CONTEXT_GRID`."""
         serving, speculation = deployment.fitted.serving, deployment.speculation
-        self._memoised = memoised = _memoised(deployment)
-        forward, self._tokens_ps, self._sequences_ps = memoised.forward, memoised.tokens_ps, memoised.sequences_ps
+        self._memoised = _memoised(deployment)
+        forward = self._memoised.forward
         self.decode_tokens = speculation.verify_tokens if speculation else 1
         """The tokens that a step computes for each decode."""
         self._tokens_per_step, grid = tokens_per_step, CONTEXT_GRID if speculation else 1
         self._deployment, self._forward, self._overlap = deployment, forward, overlap
 
         def over_layers_ps(cost: str) -> int:
-            return to_ps(sum(layers * getattr(costs, cost) for layers, costs in forward.mixers))
+            return to_ps(sum([layers * getattr(costs, cost) for layers, costs in forward.mixers]))
 
         self._attention, self._chunks = _spans(forward, grid, chunked=False), _spans(forward, grid, chunked=True)
         self._full_key_ps = sum(span.key_ps for span in self._attention if not span.limit)
@@ -131,7 +138,6 @@ class StepCosts:
             processes,
         )
 
-        self._host_ps = lru_cache(2**12)(self._time_on_host_ps)
         self.on_step: Callable[[Prefills, Sequence[float]], None] | None = None
         """Hears of each step, or first step of a leap, that is costed."""
         self._largest_step_tokens = self._longest_prefill_tokens = 0
@@ -144,14 +150,14 @@ class StepCosts:
             self.on_step(prefills, decodes)
         gpu_ps, tokens = self._sequence_work(prefills, decodes)
         floor_ps, extra_ps = self._host_ps(len(prefills) + len(decodes), tokens, not prefills)
-        gpu_ps += self._tokens_ps(tokens)
+        gpu_ps += self._memoised.tokens_ps(tokens)
         return (gpu_ps if gpu_ps > floor_ps else floor_ps) + extra_ps
 
     def decode(self, contexts: Sequence[float]) -> Line:
         if self.on_step:
             self.on_step((), contexts)
         tokens = len(contexts) * self.decode_tokens
-        line = self._decode_line(contexts, self._tokens_ps(tokens))
+        line = self._decode_line(contexts, self._memoised.tokens_ps(tokens))
         return self._with_host(line, self._host_ps(len(contexts), tokens, True))
 
     def rank_ps(self, prefills: Prefills, decodes: Sequence[float]) -> int:
@@ -209,7 +215,7 @@ class StepCosts:
             gpu_ps = self._decode_attention_ps(decodes)
         if tokens > self._largest_step_tokens:
             self._largest_step_tokens = tokens
-        return gpu_ps + self._sequences_ps(len(prefills) + len(decodes)), tokens
+        return gpu_ps + self._memoised.sequences_ps(len(prefills) + len(decodes)), tokens
 
     def _mixed_attention(self, prefills: Prefills, decodes: Sequence[float]) -> tuple[int, int]:
         """The time for attention in a step that has prefills, and their tokens."""
@@ -235,7 +241,7 @@ class StepCosts:
 
     def _decode_line(self, contexts: Sequence[float], tokens_ps: int) -> Line:
         batch, pace = len(contexts), self._tokens_per_step
-        gpu_ps = self._decode_attention_ps(contexts) + tokens_ps + self._sequences_ps(batch)
+        gpu_ps = self._decode_attention_ps(contexts) + tokens_ps + self._memoised.sequences_ps(batch)
         growth_ps, max_steps = batch * self._full_key_ps + self._longest_context_ps, UNLIMITED_STEPS
         for window, key_ps, _ in self._windows:
             if growing := [context for context in contexts if context < window]:
@@ -244,10 +250,11 @@ class StepCosts:
         for chunk, key_ps, _ in self._chunks:
             growth_ps += batch * key_ps
             max_steps = min(max_steps, -int((max([(context - 1) % chunk for context in contexts]) - chunk) // pace))
-        return gpu_ps, int(growth_ps * pace), max_steps
+        return gpu_ps, _times(pace, growth_ps), max_steps
 
     def _with_host(self, line: Line, host_ps: tuple[int, int]) -> Line:
-        (gpu_ps, growth_ps, max_steps), (floor_ps, extra_ps) = line, host_ps
+        gpu_ps, growth_ps, max_steps = line
+        floor_ps, extra_ps = host_ps
         if gpu_ps >= floor_ps:
             return gpu_ps + extra_ps, growth_ps, max_steps
         if growth_ps:
@@ -261,26 +268,28 @@ class StepCosts:
             return self._eager_launch_ps
         return self._piecewise_launch_ps
 
-    def _time_on_host_ps(self, sequences: int, tokens: int, only_decodes: bool) -> tuple[int, int]:
+    def _host_ps(self, sequences: int, tokens: int, only_decodes: bool) -> tuple[int, int]:
         """The host's time that runs beside the GPU's, and the time that is added to it."""
         launch_ps = self._launch_ps(tokens, only_decodes=only_decodes)
         scheduling_ps = self._host_step_ps + sequences * self._host_sequence_ps
         return (launch_ps + scheduling_ps, 0) if self._overlap else (launch_ps, scheduling_ps)
 
     def _decode_attention_ps(self, contexts: Sequence[float]) -> int:
-        context_tokens = sum(contexts)
-        if context_tokens > self._longest_decode_tokens and max(contexts) > self._longest_decode_tokens:
-            self._longest_decode_tokens = max(contexts)
-        total_ps = context_tokens * self._full_key_ps + len(contexts) * self._decode_sequence_ps
+        context_tokens = longest = 0.0
+        for context in contexts:
+            context_tokens += context
+            if context > longest:
+                longest = context
+        if longest > self._longest_decode_tokens:
+            self._longest_decode_tokens = longest
+        total_ps = _times(context_tokens, self._full_key_ps) + len(contexts) * self._decode_sequence_ps
         if self._is_linear:
-            return int(total_ps)
+            return total_ps
         for window, key_ps, _ in self._windows:
-            total_ps += sum([context if context < window else window for context in contexts]) * key_ps
+            total_ps += _times(sum([context if context < window else window for context in contexts]), key_ps)
         for chunk, key_ps, _ in self._chunks:
-            total_ps += sum([(context - 1) % chunk + 1 for context in contexts]) * key_ps
-        if self._longest_context_ps and contexts:
-            total_ps += max(contexts) * self._longest_context_ps
-        return int(total_ps)
+            total_ps += _times(sum([(context - 1) % chunk + 1 for context in contexts]), key_ps)
+        return total_ps + _times(longest, self._longest_context_ps)
 
     def _prefill_attention_ps(self, new_tokens: int, cached_tokens: int) -> int:
         if new_tokens + cached_tokens > self._longest_prefill_tokens:

@@ -141,25 +141,6 @@ class AttentionTiles(Coefficients, frozen=True):
     """
 
 
-def attended_pairs(new_tokens: int, cached_tokens: int, window: int) -> int:
-    """The (query, key) pairs of causal attention. A window of 0 is no window."""
-    total = new_tokens + cached_tokens
-    if not window or total <= window:
-        return new_tokens * (cached_tokens + total + 1) // 2
-    growing = max(window - cached_tokens, 0)
-    return growing * (cached_tokens + window + 1) // 2 + (new_tokens - growing) * window
-
-
-def chunked_pairs(new_tokens: int, cached_tokens: int, chunk: int) -> int:
-    """The same, where a token attends only within its own chunk."""
-
-    def up_to(tokens: int) -> int:
-        chunks, rest = divmod(tokens, chunk)
-        return (chunks * chunk * (chunk + 1) + rest * (rest + 1)) // 2
-
-    return up_to(cached_tokens + new_tokens) - up_to(cached_tokens)
-
-
 class DecodeAttention(Coefficients, frozen=True):
     launch_s: Seconds
     bandwidth_share: Share
