@@ -21,7 +21,7 @@ install: .venv/.compiled
 	touch $@
 
 # After an edit to one of these, kvsim runs as plain Python until it is compiled again.
-CORE := $(wildcard sim/kvsim/*.py) $(shell find $(addprefix sim/kvsim/,cache engines fleet hardware policies tiers) -name '*.py')
+CORE := $(wildcard sim/kvsim/*.py) $(shell find $(addprefix sim/kvsim/,cache engines experiments fleet hardware policies tiers) -name '*.py')
 
 .venv/.compiled: .venv/.installed $(CORE)
 	$(PIP) --no-deps --editable .

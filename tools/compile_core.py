@@ -27,6 +27,7 @@ MODULES = {
     "engines/sglang": """bounded_lpm dfs_weight *_manager new_token_ratio peak_memory prefill_adder refusal request
         schedule_policy *scheduler window_budget""",
     "engines/vllm": "hybrid_leaps loads mamba_chunks *_manager request request_queue *scheduler state_tips",
+    "experiments": "simulation workers",
     "fleet": "client disaggregation front_end holders leap mirror replica routing stale step_group view",
     "hardware": "costs lines pairs pipeline_costs",
     "tiers": "*connector entries link *store",

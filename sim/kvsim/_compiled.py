@@ -15,7 +15,7 @@ PACKAGE = Path(__file__).parent
 BUILDS = PACKAGE / "_builds"
 SUFFIX = EXTENSION_SUFFIXES[0]
 # Compiled code holds the constants and types of what it imports, and it imports only from these layers.
-_LAYERS = (".", "cache", "engines", "engines/sglang", "engines/vllm", "fleet", "hardware", "policies", "tiers")
+_LAYERS = ". cache engines engines/sglang engines/vllm experiments fleet hardware policies tiers".split()  # noqa: SIM905
 
 
 def is_wanted() -> bool:

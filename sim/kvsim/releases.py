@@ -1,11 +1,12 @@
 """What differs between the engines' releases. Each row says what changed since the row above it."""
 
-from dataclasses import dataclass, replace
 from typing import Literal
 
+from msgspec import Struct
+from msgspec.structs import replace
 
-@dataclass(frozen=True, kw_only=True)
-class VllmRules:
+
+class VllmRules(Struct, frozen=True, kw_only=True):
     default_block_size: int
     has_extensible_kv_cache: bool
     """It sizes the pool from the memory that is free after its warm-up."""
@@ -37,8 +38,7 @@ class VllmRules:
     """When host memory has no room for all of a chunk, its first blocks are stored. Otherwise none are."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class SglangRules:
+class SglangRules(Struct, frozen=True, kw_only=True):
     counts_hits: bool
     """Without that, LFU and SLRU evict as LRU does."""
     evicts_only_shortfall: bool
@@ -208,8 +208,7 @@ _SGLANG_1_0 = replace(
 SGLANG_RULES = {"1.0.1": _SGLANG_1_0, "0.5.23": _SGLANG_0_5_23, "0.5.9": _SGLANG_0_5_9}
 
 
-@dataclass(frozen=True)
-class WorkerRules:
+class WorkerRules(Struct, frozen=True):
     """How a release uses the GPU. These are known for more releases than the schedulers' rules are."""
 
     piecewise_graph_tokens: int

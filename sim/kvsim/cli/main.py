@@ -20,8 +20,6 @@ from kvsim.cli.command import Command
 from kvsim.harness import ServerError
 from kvsim_traces.errors import InputError
 
-_OBJECTS_PER_COLLECTION = 10**6  # At Python's 700, a run spends 10% of its time looking for garbage that is not there.
-
 
 def _print_version(wanted: bool) -> None:
     if wanted:
@@ -93,7 +91,6 @@ def _run(words: list[str]) -> None:
 
 
 def main() -> None:
-    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         _run(sys.argv[1:])
     except (InputError, ServerError) as error:

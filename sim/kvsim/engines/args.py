@@ -3,19 +3,21 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Generic, TypeAlias, TypeVar
 
 from kvsim.engines.flags import Flags
 from kvsim.engines.roles import Role
 from kvsim.engines.scheduler import AnyScheduler, Plugins
-from kvsim.engines.sglang.config import SglangConfig
 from kvsim.engines.vllm.config import VllmConfig
 from kvsim.hardware.deployment import Deployment
 from kvsim.tiers.spec import TierOption
 from kvsim_traces.errors import InputError
 from kvsim_traces.frontend import Frontend
 
-SchedulerConfig = VllmConfig | SglangConfig
+if TYPE_CHECKING:  # a run of vLLM starts sooner without it
+    from kvsim.engines.sglang.config import SglangConfig
+
+SchedulerConfig: TypeAlias = "VllmConfig | SglangConfig"
 _Config = TypeVar("_Config", bound=SchedulerConfig)
 
 

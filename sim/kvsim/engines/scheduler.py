@@ -148,8 +148,9 @@ class Scheduler(ABC, Generic[R, M]):
             wanted = min(wanted, request.num_final_tokens - request.num_tokens - 1 - self.overlap)
         return self._num_tokens_that_fit(decodes, wanted) if wanted > 0 else 0
 
-    def note_tokens(self, decodes: list[R], first_ps: int, last_ps: int, longest_gap_ps: int) -> None:
-        """When the tokens of a leap came."""
+    def note_tokens(self, decodes: list[R], times_ps: tuple[int, int, int]) -> None:
+        """When the tokens of a leap came: the first, the last, and the longest gap between two."""
+        first_ps, last_ps, longest_gap_ps = times_ps
         for request in decodes:
             gap_ps = first_ps - request.last_token_ps
             request.last_token_ps = last_ps

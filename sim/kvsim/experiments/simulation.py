@@ -93,7 +93,7 @@ class Simulation:
 
         layout = tier_layout(decode.engine, decode.scheduler)
         # Where GPUs hold copies of the same KV, as under MLA, each of the receiver's needs its own.
-        sent_bytes, received_bytes = (side.deployment.kv_bytes_per_token for side in (prefill, decode))
+        sent_bytes, received_bytes = prefill.deployment.kv_bytes_per_token, decode.deployment.kv_bytes_per_token
         gpu_bytes_per_s = 1e9 * decode.settings.kv_link_gb_per_s
         links = (
             gpu_bytes_per_s * prefill.deployment.rank_gpus * max(received_bytes / sent_bytes, 1),
@@ -178,7 +178,7 @@ class Simulation:
                     Alarm(self._env, at_ps, CLIENT - 2, partial(self._cancel, record, TIMED_OUT))
         if record.rejection is not None:
             record.finish_ps = int(self._env.now)
-            for future in filter(None, (pool.future for pool in self.pools)):
+            for future in filter(None, [pool.future for pool in self.pools]):
                 future.note_served(record)
             if self._observer and self.disaggregation:
                 self._observer.ended(record)

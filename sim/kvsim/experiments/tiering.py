@@ -6,7 +6,6 @@ from typing import Any
 
 from kvsim.engines.args import EngineArgs, SchedulerConfig
 from kvsim.engines.command import Command
-from kvsim.engines.sglang.config import SglangConfig
 from kvsim.engines.vllm.config import VllmConfig
 from kvsim.engines.vllm.layout import has_states
 from kvsim.experiments.settings import Settings
@@ -99,6 +98,6 @@ def tier_layout(engine: EngineArgs[Any], scheduler: SchedulerConfig) -> TierLayo
     deployment = engine.deployment
     if scheduler.hits_anywhere:
         return TierLayout(deployment.kv_bytes_per_token)
-    has_two_pools = isinstance(scheduler, SglangConfig)
+    has_two_pools = not isinstance(scheduler, VllmConfig)
     pool_bytes_per_token = deployment.tp * engine.kv_bytes(scheduler) / scheduler.kv_tokens
     return hybrid_layout(deployment, pool_bytes_per_token if has_two_pools else None)

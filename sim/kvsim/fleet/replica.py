@@ -260,7 +260,7 @@ class SimulatedReplica(Extensible):
     def _commit(self, leap: Leap, rounds: int) -> None:
         if rounds > leap.done and (newest := self._queued or self._awaited):
             self.scheduler.leap(newest.scheduled.decodes, rounds - leap.done)
-            self.scheduler.note_tokens(newest.scheduled.decodes, *leap.token_times(leap.done, rounds))
+            self.scheduler.note_tokens(newest.scheduled.decodes, leap.token_times(leap.done, rounds))
             leap.done = rounds
 
     def _land(self, leap: Leap) -> None:

@@ -103,7 +103,7 @@ class Rank(SimulatedReplica):
     def _tell(self) -> None:
         if self._untold and self.batch:
             self.scheduler.leap(self.batch.decodes, self._untold)
-            self.scheduler.note_tokens(self.batch.decodes, *self._token_times)
+            self.scheduler.note_tokens(self.batch.decodes, self._token_times)
             self._untold = 0
 
 

@@ -77,6 +77,15 @@ def _spans(forward: ForwardPass, grid: int, *, chunked: bool) -> list[_SpanCosts
     ]
 
 
+def _longest(contexts: Sequence[float]) -> float:
+    """Compiled, this is several times as quick as `max`."""
+    longest = 0.0
+    for context in contexts:
+        if context > longest:
+            longest = context
+    return longest
+
+
 def _times(tokens: float, token_ps: int) -> int:
     """Exact for tokens on the `CONTEXT_GRID`, however large the product."""
     return int(tokens * CONTEXT_GRID) * token_ps // CONTEXT_GRID
@@ -235,8 +244,8 @@ class StepCosts:
         if key_ps := self._tile_key_ps:
             if most_tokens < self._split_tokens:
                 key_ps = key_ps * most_tokens // self._split_tokens
-            slowest_ps = int(max(decodes) * key_ps + _PREFILL_AHEAD * prefill_ps) if decodes else 0
-            total_ps = max(total_ps, slowest_ps, longest * key_ps)
+            slowest_ps = int(_longest(decodes) * key_ps + _PREFILL_AHEAD * prefill_ps) if decodes else 0
+            total_ps = max(total_ps, max(slowest_ps, longest * key_ps))
         return total_ps, tokens
 
     def _decode_line(self, contexts: Sequence[float], tokens_ps: int) -> Line:
@@ -278,8 +287,7 @@ class StepCosts:
         context_tokens = longest = 0.0
         for context in contexts:
             context_tokens += context
-            if context > longest:
-                longest = context
+            longest = context if context > longest else longest
         if longest > self._longest_decode_tokens:
             self._longest_decode_tokens = longest
         total_ps = _times(context_tokens, self._full_key_ps) + len(contexts) * self._decode_sequence_ps

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import msgspec
+from msgspec import structs
 
 from kvsim.hardware.checkpoints import load_model
 from kvsim.hardware.draft import Speculation, draft_model
@@ -126,7 +127,7 @@ class Deployment:
         return 1 + per_release * self.rules.releases_behind
 
     def with_front_ends(self, processes: int) -> "Deployment":
-        return replace(self, rules=replace(self.rules, front_ends=processes))
+        return replace(self, rules=structs.replace(self.rules, front_ends=processes))
 
     @cached_property
     def mixers(self) -> tuple[Mixer, ...]:

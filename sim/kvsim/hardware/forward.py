@@ -1,6 +1,7 @@
 """One forward pass of a deployment, as sums of kernels. Times are in seconds."""
 
 import math
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -33,6 +34,7 @@ class ForwardPass:
             weights: replace(matmul, input_passes=matmul.input_passes * unfused_share)
             for weights, matmul in matmuls.items()
         }
+        self._projections = [(matrix, self._timer(matrix)) for matrix in deployment.projections]
         self._head = choice.matmul(deployment.dtype)
         if moe := model.moe:
             self._experts = choice.experts(deployment.format_of("experts"))
@@ -105,9 +107,9 @@ class ForwardPass:
         deployment, device = self._deployment, self._device
         model, fitted, tokens = deployment.model, deployment.fitted, math.ceil(all_tokens / deployment.parallel.cp)
         total_s = self._fixed_s
-        for matrix in deployment.projections:
-            if not (matrix.is_shared and self._over_ranks):
-                total_s += self._projection_s(matrix, tokens)
+        for matrix, time_s in self._projections:
+            if not (self._over_ranks and matrix.is_shared):
+                total_s += matrix.layers * time_s(tokens)
         elementwise_s = fitted.kernels.elementwise.time_s(device, tokens, model.hidden, self._rotated, self._activated)
         total_s += self._blocks / 2 * elementwise_s
         if (streams := model.residual_streams) > 1:  # each block reads them twice, and writes them before and after
@@ -131,7 +133,7 @@ class ForwardPass:
         model, parallel = deployment.model, deployment.parallel
         gather_and_scatter_s = 2 * collectives.all_gather_s(tokens * model.hidden)
         total_s = self._experts_s(tokens) + self._dense_blocks * parallel.shares_dense_mlp * gather_and_scatter_s
-        total_s += sum(self._projection_s(matrix, tokens) for matrix in deployment.projections if matrix.is_shared)
+        total_s += sum(matrix.layers * time_s(tokens) for matrix, time_s in self._projections if matrix.is_shared)
         if moe := model.moe:
             on_one_gpu = math.ceil(most_in_a_rank / (deployment.tp * parallel.cp))
             all_to_all_s = collectives.all_to_all_s(on_one_gpu, moe.latent or model.hidden, moe.top_k)
@@ -155,12 +157,17 @@ class ForwardPass:
         first_s = step_s + draft.head_s(sequences * speculation.depth // speculation.passes)
         return first_s + (speculation.passes - 1) * (step_s + draft.body_s(tokens) + draft.head_s(tokens))
 
-    def _projection_s(self, matrix: Projection, tokens: int) -> float:
-        time_s = self._matmuls[matrix.format].time_s(self._device, matrix.format, tokens, matrix.outputs, matrix.inputs)
-        if rank := self._deployment.options.lora_rank:  # down to the rank and up again, which waits on memory alone
+    def _timer(self, matrix: Projection) -> Callable[[int], float]:
+        """One layer's time, by the tokens."""
+        time_s = self._matmuls[matrix.format].timer(self._device, matrix.format, matrix.outputs, matrix.inputs)
+        rank = self._deployment.options.lora_rank
+
+        def with_lora_s(tokens: int) -> float:
+            """Down to the rank and up again, which waits on memory alone."""
             moved_bytes = 2 * (tokens + rank) * (matrix.inputs + 2 * matrix.outputs)
-            time_s += 2 * self._head.launch_s + moved_bytes / self._device.memory_bytes_per_s
-        return matrix.layers * time_s
+            return time_s(tokens) + (2 * self._head.launch_s + moved_bytes / self._device.memory_bytes_per_s)
+
+        return with_lora_s if rank else time_s
 
     def _experts_s(self, tokens: int) -> float:
         deployment = self._deployment

@@ -4,6 +4,8 @@ Every rate is a share of the device's peak, at most 1, so no formula can beat th
 on NumPy arrays, which is how the same code is fitted.
 """
 
+from collections.abc import Callable
+from functools import cache
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -86,8 +88,17 @@ class Roofline(Coefficients, frozen=True):
 class Matmul(Roofline, frozen=True):
     def time_s(self, device: Device, weights: WeightFormat, m: float, n: float, k: float) -> float:
         """`m` tokens through a projection from width `k` to width `n`."""
-        tiled = m + (m > 64) * (-m % 128)  # past 64 rows, kernels compute whole tiles of 128
-        return self.launch_s + self.work_s(device, weights, n * k, tiled * n * k, m * k)
+        return self.launch_s + self.work_s(device, weights, n * k, _tiled(m) * n * k, m * k)
+
+    def timer(self, device: Device, weights: WeightFormat, n: int, k: int) -> Callable[[int], float]:
+        """`time_s` by the tokens alone. A run asks for thousands of those, and this works out each tile's once."""
+        tiles_s = cache(lambda tiled: self.work_s(device, weights, n * k, tiled * n * k, 0))
+        launch_s, passes, bytes_per_s = self.launch_s, self.input_passes, device.memory_bytes_per_s
+        return lambda m: launch_s + (tiles_s(_tiled(m)) + 2 * m * k * passes / bytes_per_s)
+
+
+def _tiled(rows: float) -> float:
+    return rows + (rows > 64) * (-rows % 128)  # past 64 rows, kernels compute whole tiles of 128
 
 
 class Experts(Roofline, frozen=True):

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from kvsim.engines.flags import Flags
 from kvsim.hardware.deployment import Deployment
 
@@ -19,8 +21,8 @@ def with_cuda_graphs(deployment: Deployment, flags: Flags) -> Deployment:
         return replace(deployment, cuda_graphs=False)
     rules = deployment.rules
     if prefill is not None and rules.piecewise_graph_tokens:
-        rules = replace(rules, piecewise_graph_tokens=prefill)
-    return replace(deployment, rules=replace(rules, full_graph_requests=decode))
+        rules = structs.replace(rules, piecewise_graph_tokens=prefill)
+    return replace(deployment, rules=structs.replace(rules, full_graph_requests=decode))
 
 
 def _largest_graph(flags: Flags, phase: str) -> int | None:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from msgspec import structs
+
 from kvsim.engines.flags import Flags
 from kvsim.hardware.deployment import Deployment
 from kvsim.hardware.mixers import Attention, CompressedAttention, LatentAttention, Mixer
@@ -27,7 +29,7 @@ def with_cuda_graphs(deployment: Deployment, flags: Flags) -> Deployment:
     largest = _largest_graph(flags, compilation)
     if flags.switch("enforce-eager") or mode == "NONE":
         return replace(deployment, cuda_graphs=False)
-    rules = replace(
+    rules = structs.replace(
         deployment.rules,
         piecewise_graph_tokens=0 if mode == "FULL_DECODE_ONLY" else largest or deployment.default_graph_size,
         full_graph_requests=0 if mode == "PIECEWISE" else largest,
