@@ -37,12 +37,23 @@ OTHER_FLEETS = {
     "kv-cost under an eviction policy": {"router": "kv-cost", "eviction": "lfu"},
     "scorers:estimated=true": {"router": "scorers:estimated=true"},
 }
-BY_NATURE = {
+KNOWN_OVER = {
     "queue: smith": (14, "it ranks the queue anew each time that the mean wait has grown by a fifth, which is n log n"),
     "queue: hrrn:fallback_above=none": (45, "each cycle steps over the deferred siblings, which gather at its head"),
     "replicas: kv-cost under an eviction policy": (45, "a policy's next victims are unknown, so full pools are asked"),
+    "turns: under an eviction policy": (60, "each earlier turn is a prefix of its own, which every release changes"),
+    "turns: with a host tier": (100, "the tier keeps an entry for each turn, and each request refreshes them all"),
+    "turns: with cache-aware routing": (100, "the router ages each turn apart, and each request refreshes them all"),
 }
-"""The growth in CPU that a rule is allowed beyond the target, and why."""
+"""What is known to miss the target: the growth in CPU at which it counts as a new miss, and why it is over."""
+OTHER_SESSIONS = {
+    "under an admission policy": {"admission": "lpm"},
+    "under an eviction policy": {"eviction": "lfu"},
+    "with a host tier": {"host_tier": "64GiB"},
+    "with cache-aware routing": {"router": "cache-aware", "replicas": 2},
+    "with kv-cost routing": {"router": "kv-cost", "replicas": 2},
+    "of a hybrid model": {"model": "openai/gpt-oss-20b"},
+}
 
 run = partial(kvsim.run, expected_error=False)  # near saturation, that would be a second simulation
 
@@ -88,6 +99,8 @@ def cases():
         yield f"turns: {command.__name__}", partial(long_sessions, command)
     for command in (kvsim.run, kvsim.explain):
         yield f"turns: {command.__name__} on sglang", partial(long_sessions, command, engine="sglang")
+    for name, settings in OTHER_SESSIONS.items():
+        yield f"turns: {name}", partial(long_sessions, run, **settings)
     yield "turns: reading ShareGPT", partial(sharegpt, kvsim.trace_stats)
     for name in (*NAMES["admission"], *OTHER_ORDERS):
         for engine in ("vllm", "sglang"):
@@ -154,9 +167,11 @@ def main(words):
     for name, prepare in chosen:
         cpu_s, mib, cpu, memory = compare(partial(prepare, 1), partial(prepare, 10))
         text = f"{name}: {cpu:.1f}x the CPU ({cpu_s:.1f} s), {memory:.1f}x the memory ({mib:,.0f} MiB)"
-        allowed, reason = BY_NATURE.get(name.partition(" on ")[0], (MAX_GROWTH, ""))
-        text += f". It is allowed {allowed}x: {reason}" * bool(reason)
-        targets.check(text, met=cpu <= allowed and memory <= MAX_GROWTH)
+        allowed, reason = KNOWN_OVER.get(name.partition(" on ")[0], (MAX_GROWTH, ""))
+        if MAX_GROWTH < cpu <= allowed and memory <= MAX_GROWTH:
+            print(f"OVER   {text}, as known: {reason}", flush=True)
+        else:
+            targets.check(text, met=cpu <= MAX_GROWTH and memory <= MAX_GROWTH)
     for engine in lags:
         ratio = compare(partial(lagging, engine, 0), partial(lagging, engine, 0.1))[2]
         targets.check(f"lag: 0.1 s on {engine} takes {ratio:.2f}x the CPU", met=ratio <= MAX_LAG_COST)
