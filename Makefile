@@ -125,7 +125,9 @@ accuracy: install
 	PYTHONPATH=tools $(BIN)/python -m accuracy.replicas $(MODERN_DATA) results/accuracy-modern
 	PYTHONPATH=tools $(BIN)/python -m accuracy.replicas $(MODERN_DATA) results/accuracy-deployments --deployments
 	PYTHONPATH=tools $(BIN)/python -m accuracy.fleets $(H100_DATA) results/accuracy-fleet
+	PYTHONPATH=tools $(BIN)/python -m accuracy.unseen_models $(H100_DATA) $(MODERN_DATA) results/accuracy-models
 	PYTHONPATH=tools $(BIN)/python -m accuracy.ranges $(H100_DATA) $(MODERN_DATA) results
+	PYTHONPATH=tools $(BIN)/python -m accuracy.distributions $(MODERN_DATA) results/accuracy
 
 peer: install
 	PYTHONPATH=tools $(BIN)/python -m accuracy.peer $(H100_DATA) $(MODERN_DATA) results

@@ -32,7 +32,7 @@ def test_an_idle_engine_gets_the_measured_errors_and_extrapolation_widens_them()
     for latency in LATENCIES:
         ends = [math.log(end / short[latency]["mean"]) for end in short["expected_error"][latency]]
         assert ends == pytest.approx(DENSE[latency], abs=0.01)
-    assert width(long) > width(short) + 0.1
+    assert width(long) > width(short) + 0.05
 
 
 def test_near_saturation_the_range_widens_and_holds_a_slower_engine():
@@ -79,3 +79,8 @@ def test_a_plan_says_what_holds_at_the_bad_end():
     for replicas, holds in ((bad_end["replicas"], True), (bad_end["replicas"] - 1, False)):
         run = kvsim.run("w1-a", replicas=replicas, slowdown=bad_end["slowdown"], **question, **load).summary
         assert (run["attainment"] >= 0.9) == holds
+
+
+def test_e2e_may_be_as_late_as_the_first_token_may():
+    ranges = kvsim.run("w1-a", generator="requests=100,rate_per_s=0", warmup=0).summary["expected_error"]
+    assert ranges["e2e_s"][1] >= ranges["ttft_s"][1]

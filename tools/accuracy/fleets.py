@@ -17,6 +17,7 @@ BLOWN_UP_S = 5.0
 """A stage's mean TTFT above this is queueing: no prompt here takes half as long to compute."""
 MARGIN = 0.1
 """Two TTFTs within this share of the larger count as equal."""
+_UNLOADED_S = 0.5
 _SOURCES = ("measured", "predicted")
 
 
@@ -61,6 +62,16 @@ def offload_stages(stages: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
+def with_gateway(stages: pd.DataFrame) -> pd.DataFrame:
+    """The errors if each request were also delayed by the median shortfall of the other reports' unloaded stages."""
+    unloaded = stages[stages.measured_s < _UNLOADED_S]
+    shortfalls_s = unloaded.measured_s - unloaded.predicted_s
+    gateway_s = pd.Series([shortfalls_s[unloaded.report != report].median() for report in stages.report], stages.index)
+    return stages.assign(
+        gateway_s=gateway_s, error_with_gateway=(stages.predicted_s + gateway_s) / stages.measured_s - 1
+    )
+
+
 def _better(one: Mapping[Hashable, Any], other: Mapping[Hashable, Any], column: str) -> str:
     faster, slower = sorted((one, other), key=lambda row: row[column])
     return str(faster["arm"]) if faster[column] < (1 - MARGIN) * slower[column] else "neither"
@@ -98,7 +109,7 @@ def report(stages: pd.DataFrame, out: Path) -> None:
     ladders, offload = blow_ups(stages), offload_stages(stages)
     pairs = router_pairs(ladders)
     stages["error"] = stages.predicted_s / stages.measured_s - 1
-    simulated = stages.drop(columns=["measured_s"])
+    simulated = with_gateway(stages).drop(columns=["measured_s"])
     for name, table in {"stages": simulated, "ladders": ladders, "routers": pairs, "offload": offload}.items():
         with staged(out / f"{name}.csv", overwrite=True) as scratch:
             table.to_csv(scratch, index=False, float_format="%.4g")

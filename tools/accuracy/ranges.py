@@ -1,4 +1,4 @@
-"""`make accuracy`, last step: turn the measured errors into those that results print, and test them on runs left out.
+"""`make accuracy`: turn the measured errors into those that results print, and test them on runs left out.
 
 Usage: python -m accuracy.ranges H100_DATA MODERN_DATA RESULTS
 """
@@ -19,17 +19,19 @@ from kvsim.experiments.expected_error import EVIDENCE_FILE, LATENCIES, kind_of
 from kvsim_traces.output import staged
 
 _FEWEST_RUNS = 30
-_FEWEST_OTHERS = 10
+_ENOUGH_MODELS = 8
 
 
 def read_errors(h100_data: Path, modern_data: Path, results: Path) -> Iterator[dict[str, Any]]:
-    """Of the unseen runs whose command is known, as a user's is."""
+    """Of the unseen runs whose command is known, as a user's is. Where it was tried, their model is unseen too."""
+    of_unseen_models = pd.read_csv(results / "accuracy-models" / "runs.csv")
     for folder, (published, _) in {
         "accuracy": read_published(h100_data),
         "accuracy-modern": read_modern(modern_data),
         "accuracy-deployments": read_modern(modern_data, deployments=True),
     }.items():
         errors = pd.read_csv(results / folder / "runs.csv")
+        errors = pd.concat([of_unseen_models, errors[~errors.id.isin(of_unseen_models.id)]])
         for row, run, split in published:
             if split == "unseen" and has_command(row) and len(own := errors[errors.id == row.id]):
                 kind = kind_of(resolve_config(run.trace, run.settings(row.gpu)))
@@ -44,28 +46,28 @@ def ends(logs: "pd.Series[float]") -> tuple[float, float]:
     return round(min(low, 0), 3), round(max(high, 0), 3)
 
 
+def ends_of_kind(errors: pd.DataFrame, kind: object) -> tuple[float, float]:
+    """A few models say little about the next one, so their range is at least that of all plain replicas."""
+    own, plain = errors[errors.kind == kind], errors[errors.kind.isin(["dense", "mixture of experts"])]
+    groups = [own] if own.model.nunique() >= _ENOUGH_MODELS else [own, plain]
+    ranges = [ends(runs.log) for runs in groups if len(runs)]
+    return min(low for low, _ in ranges), max(high for _, high in ranges)
+
+
 def by_kind(errors: pd.DataFrame) -> dict[str, Any]:
     """A closed loop's E2E is in proportion to the time of its steps."""
-    kinds = {}
-    for kind, own in errors.groupby("kind"):
-        e2e = own[own.latency == "e2e_s"]
-        if len(e2e) >= _FEWEST_RUNS:
-            kinds[str(kind)] = {name: ends(own.log[own.latency == name]) for name in LATENCIES}
-            kinds[str(kind)]["step"] = ends(e2e.log[e2e.is_closed])
-    return kinds
+    figures = {name: errors[errors.latency == name] for name in LATENCIES}
+    figures["step"] = figures["e2e_s"][figures["e2e_s"].is_closed]
+    kinds = [kind for kind, runs in figures["e2e_s"].groupby("kind") if len(runs) >= _FEWEST_RUNS]
+    return {str(kind): {name: ends_of_kind(runs, kind) for name, runs in figures.items()} for kind in kinds}
 
 
 def models_left_out(errors: pd.DataFrame) -> Iterator[dict[str, Any]]:
-    """Each model's runs, against the ranges that the other models of its kind give."""
-    for (kind, latency), own in errors.groupby(["kind", "latency"]):
-        for model, runs in own.groupby("model"):
-            if len(others := own.log[own.model != model]) >= _FEWEST_OTHERS:
-                low, high = ends(others)
-                width = math.exp(high - low)
-                yield from (
-                    {"runs": kind, "latency": latency, "covered": low <= log <= high, "width": width}
-                    for log in runs.log
-                )
+    """Each model's runs, against the ranges that the other models give."""
+    for (kind, latency, model), runs in errors.groupby(["kind", "latency", "model"]):
+        low, high = ends_of_kind(errors[(errors.latency == latency) & (errors.model != model)], kind)
+        for log in runs.log:
+            yield {"runs": kind, "latency": latency, "covered": low <= log <= high, "width": math.exp(high - low)}
 
 
 def main(h100_data: Path, modern_data: Path, results: Path) -> None:

@@ -77,6 +77,8 @@ def expected_error(
         (low, high), more = errors[name], sensitivities[name] - 1
         low = math.hypot(low, unsure) + min(more * -quicker, math.log(stretches[name]))  # no quicker than when idle
         ranges[name] = [mean * math.exp(-low), mean * math.exp(math.hypot(high, unsure) + more * slower)]
+    if (ttft := ranges["ttft_s"]) and (e2e := ranges["e2e_s"]):  # E2E contains the TTFT
+        e2e[1] = max(ttft[1], e2e[1])
     if run.settings.replicas > 1:
         _widen_for_router(ranges, means["ttft_s"])
     return ranges
