@@ -38,12 +38,15 @@ def test_a_model_that_the_peer_lacks_is_not_put_to_it(tmp_path):
 
 
 def test_only_the_runs_that_both_can_do_are_counted(tmp_path):
-    for folder in ("peer", "accuracy"):
+    for folder in ("peer", "accuracy", "accuracy-models"):
         (tmp_path / folder).mkdir()
     ours = [(name, metric, seconds) for name, seconds in (("a", 1.1), ("b", 9)) for metric in ("ttft", "tpot", "e2e")]
     pd.DataFrame(ours, columns=["id", "metric", "predicted_s"]).to_csv(tmp_path / "accuracy" / "runs.csv")
     theirs = "id,ttft_s,tpot_s,e2e_s,fallback,refusal\na,0.5,0.95,1,,\nb,,,,,no table\nc,7,7,7,,\n"
     (tmp_path / "peer" / "predictions.csv").write_text(theirs)
-    whole = summarise(side_by_side({"accuracy": [published(R1, name) for name in "abcd"]}, tmp_path)).iloc[0]
+    (tmp_path / "accuracy-models" / "runs.csv").write_text("id,metric,error\na,ttft,-0.3\nb,ttft,9\n")
+    summary = summarise(side_by_side({"accuracy": [published(R1, name) for name in "abcd"]}, tmp_path))
+    whole, blind = summary.iloc[0], summary.iloc[2]
+    assert (blind.runs, blind.ttft_kvsim_median) == (1, 0.3)
     assert (whole.runs, whole.ttft_kvsim_nearer, whole.tpot_kvsim_nearer) == (1, 1, 0)
     assert (whole.ttft_kvsim_median, whole.ttft_aisimulate_signed_median) == pytest.approx((0.1, -0.5))

@@ -62,9 +62,10 @@ the row "at its first try" leaves out. Missing configs are our limit and not its
   calibrated to the "silicon corpus": 0.8 ms a layer, and a queueing factor. That corpus probably includes these runs.
   `predict` does not use those terms, and we did not run that estimator.
 - **kvsim has the advantage.** Its overheads were fitted to other shapes from the same publishers, models and GPUs, and
-  its form was chosen with these errors in view. It is told each engine's version, while aisimulate offers only the
-  kernels of recent releases, and takes no flag such as SGLang's `--scheduler-recv-interval`. aisimulate adds no time
-  for the front end unless it is given one, and its TTFTs are mostly too low.
+  its form was chosen with these errors in view. One row leaves each run's model out of that fit.
+  kvsim is told each engine's version, while aisimulate offers only the kernels of recent releases, and takes no flag
+  such as SGLang's `--scheduler-recv-interval`. aisimulate adds no time for the front end unless it is given one, and
+  its TTFTs are mostly too low.
 """
 
 
@@ -101,13 +102,16 @@ def side_by_side(sampled: dict[str, list[PublishedRun]], results: Path) -> pd.Da
                 predicted_s = (ours.get((row.id, metric), float("nan")), answer[f"{metric}_s"])
                 errors = (seconds / run.measured_s[metric] - 1 for seconds in predicted_s)
                 rows.append(labels | {"metric": metric} | dict(zip(_SIMULATORS, errors, strict=True)))
-    return pd.DataFrame(rows)
+    blind = pd.read_csv(results / "accuracy-models" / "runs.csv", usecols=["id", "metric", "error"])
+    return pd.DataFrame(rows).merge(blind.rename(columns={"error": "without_model"}), how="left")
 
 
 def summarise(points: pd.DataFrame) -> pd.DataFrame:
     """Over the runs that both can do."""
     both = points.dropna(subset=list(_SIMULATORS))
     groups = [("all", both), ("aisimulate at its first try", both[both["fallback"].isna()])]
+    blind = both.assign(kvsim=both["without_model"]).dropna(subset="kvsim")
+    groups.append(("kvsim fitted without the run's model", blind))
     for label in ("set", "command", "package", "source", "engine"):
         groups += [(str(name), group) for name, group in both.groupby(label, sort=label != "set")]
     rows = []
