@@ -66,7 +66,8 @@ def test_late_times_are_rounded_once():
 def test_a_router_may_treat_what_it_is_given_as_plain_objects(lag_s):
     class Hoarder:
         def route(self, request, replicas):
-            last = replicas[-1]
+            last = copy.copy((replicas + replicas)[-1])
+            assert (last,) + replicas * 1 == (last, *replicas)
             last.sent = getattr(last, "sent", 0) + 1
             assert weakref.ref(last)().sent == request.index + 1
             assert pickle.loads(pickle.dumps(request)).id == copy.deepcopy(request).id == request.id

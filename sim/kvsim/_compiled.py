@@ -10,6 +10,7 @@ import zlib
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec
 from importlib.util import spec_from_file_location
 from pathlib import Path
+from typing import Self
 
 PACKAGE = Path(__file__).parent
 BUILDS = PACKAGE / "_builds"
@@ -51,4 +52,7 @@ def is_in_use() -> bool:
 
 
 class Extensible:
-    """A compiled subclass takes new attributes and weak references, as a plain class does. Users' code may."""
+    """For live views that policies hold. A compiled subclass takes new attributes and weak references all the same."""
+
+    def __copy__(self) -> Self:
+        return self

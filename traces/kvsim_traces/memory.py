@@ -10,6 +10,7 @@ from kvsim_traces.errors import InputError
 _GIB = 2**30
 _REQUEST_BYTES = 300  # the least that a request takes
 _RUN_BYTES = 350  # the least that a run adds to that: a record, a node of the forest, and the summary's figures
+_EARLY_DOUBT = 4  # by how much an early forecast can be too high, while requests still fill the reader's caches
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 CHECK_EVERY = 2**21
 """In segments, of which a request counts as `REQUEST_WEIGHT` more than it has."""
@@ -61,10 +62,11 @@ class MemoryGuard:
         is_steady = done >= 2 * first_done and 1000 * done >= expected
         each = max((used - first_used) / (done - first_done) if is_steady else 0, _REQUEST_BYTES)
         needed = used + (expected - done) * each + expected * _RUN_BYTES
-        if needed > limit:
+        least = used + (expected - done) * _REQUEST_BYTES + expected * _RUN_BYTES
+        if least > limit or needed > limit * (1 if 2 * used > limit else _EARLY_DOUBT):
             fitting = max(min(done + (limit - used) / each, limit / (2 * (each + _RUN_BYTES))), 1)
             raise InputError(
-                f"{what} {_rounded(expected):,} requests, which need at least {needed / _GIB:,.1f} GiB of "
+                f"{what} {_rounded(expected):,} requests, which need about {needed / _GIB:,.1f} GiB of "
                 f"memory, and there are {limit / _GIB:,.1f}. {self._fix.format(_rounded(fitting))}"
             )
 

@@ -58,10 +58,11 @@ class Judge:
         self._tpot_s: list[float] = []
         self._paced = len({arrivals_s[record.position] for record in openers(records)}) > 1
 
-    def is_hopeless_after(self, record: Record) -> bool:
+    def is_hopeless_after(self, record: Record, front_end_ps: int) -> bool:
+        """`front_end_ps` is the part of its TTFT that the front end took."""
         if record.position < self._warmup:
             return False
-        groups, causes = self._groups(record), self._causes_of(record)
+        groups, causes = self._groups(record), self._causes_of(record, front_end_ps)
         self._ended.update(groups)
         if not causes:
             return False
@@ -90,7 +91,7 @@ class Judge:
         group = f"tenant {tenant}" if tenant in own else "the other tenants" if own else "all requests"
         return [group, f"{group} after the loss"] if self._arrivals_s[record.position] >= self._lost_s else [group]
 
-    def _causes_of(self, record: Record) -> list[str]:
+    def _causes_of(self, record: Record, front_end_ps: int) -> list[str]:
         if record.rejection:
             return [f"not served: {record.rejection}"]
         since_ps, first_ps = record.arrival_ps if self._paced else record.sent_ps, record.first_token_ps or 0
@@ -99,7 +100,9 @@ class Judge:
             self._tpot_s.append(record.tpot_s)
         ttft, tpot = self._targets.misses(record, paced=self._paced)
         causes = []
-        if ttft:
+        if ttft and 2 * front_end_ps > first_ps - since_ps:
+            causes.append("TTFT: front end")
+        elif ttft:
             waited = 2 * ((record.admitted_ps or since_ps) - since_ps) > first_ps - since_ps
             by_memory = record.waited_for == "KV memory" if waited else record.preemptions
             causes.append(f"TTFT: {'KV memory' if by_memory else 'queueing' if waited else 'prefill'}")

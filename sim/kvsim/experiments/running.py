@@ -1,5 +1,6 @@
 """`kvsim.run`."""
 
+import math
 import os
 import sys
 from collections import Counter
@@ -13,6 +14,7 @@ from typing import Unpack, cast
 
 import msgspec
 
+from kvsim.clock import to_s
 from kvsim.engines.command import public_serve
 from kvsim.experiments.config import RunConfig, resolve_config
 from kvsim.experiments.expected_error import expected_error
@@ -111,7 +113,7 @@ def simulate(
         "warmup": run.warmup,
         **figures,
         **fleet,  # type: ignore[typeddict-item]  # beside a `**`, mypy asks for the optional keys too
-        "warnings": [*run.warnings, *cost_warnings, *rejections, *notices],
+        "warnings": [*run.warnings, *cost_warnings, *_front_end_warnings(simulation, figures), *rejections, *notices],
         "config": describe_config(run),
     }
     result = Result(summary, lambda: map(as_row, records), samples)
@@ -128,6 +130,17 @@ def _slowed(run: LoadedRun, slowdown: float) -> RequestFigures:
     simulation = Simulation(replace(run, settings=settings(run), prefill=prefill, goal=None))
     simulation.run()
     return summarize(simulation.records, run.warmup)
+
+
+def _front_end_warnings(simulation: Simulation, figures: RequestFigures) -> list[str]:
+    """The summary's waits do not show this one."""
+    waited_s = to_s(sum(front_end.waited_ps for front_end in set(simulation.workers.front_ends)))
+    if 2 * waited_s <= (figures["ttft_s"]["mean"] or math.inf) * max(figures["completed"], 1):
+        return []
+    return [
+        "Most of the TTFT is a wait for the engine's HTTP front end, whose speed depends on the host's CPU. "
+        "--api-server-count (vLLM) or --tokenizer-worker-num (SGLang) in the launch command shares its work out."
+    ]
 
 
 def _policy_counters(simulation: Simulation) -> dict[str, float]:

@@ -118,14 +118,20 @@ class Simulation:
 
     def _lose_replica(self, alarm: Alarm) -> None:
         """What it was serving starts again elsewhere. Under disaggregation, a decode worker finishes that first."""
-        first_lost = self._run.num_ranks - self._run.engine.ranks
+        assert self._lost_s is not None
         self.workers.lose_last(self._run.engine.ranks)
-        for old in [] if self.disaggregation else list(self.records):
-            if (old.replica or 0) >= first_lost and old.finish_ps is None:
+        for old in list(self.records):
+            if self._is_lost(old, self._lost_s):
                 self._cancel(old, "its replica failed")
                 again = Record(old.request, old.position, arrival_ps=old.arrival_ps, sent_ps=old.sent_ps)
                 self.records[old.position] = again
                 self._send(again)
+
+    def _is_lost(self, record: Record, lost_s: float) -> bool:
+        """Whether it is on the replica that fails, and unanswered by then."""
+        if self.disaggregation or (record.replica or 0) < self._run.num_ranks - self._run.engine.ranks:
+            return False
+        return record.finish_ps is None or record.finish_ps > to_ps(lost_s)
 
     def _cancel(self, record: Record, reason: str, alarm: Alarm | None = None) -> None:
         if record.finish_ps is None and record.replica is not None:
@@ -192,19 +198,25 @@ class Simulation:
     def _ended(self, record: Record) -> None:
         if record is not self.records[record.position]:  # it was on a replica that failed
             return
+        front_end_ps = 0
         if record.first_token_ps is not None and record.finish_ps is not None:
             front_end_ps = self._front_end(record).release(record)
             record.first_token_ps += front_end_ps
             record.finish_ps += front_end_ps
         if self._timeout_ps is not None and (record.finish_ps or 0) - record.sent_ps > self._timeout_ps:
             record.rejection = record.rejection or TIMED_OUT
+            record.finish_ps = max(record.sent_ps + self._timeout_ps, (record.finish_ps or 0) - front_end_ps)
+            if (record.first_token_ps or 0) > (record.finish_ps or 0):
+                record.first_token_ps = None
+        if self._lost_s is not None and self._env.now <= to_ps(self._lost_s) and self._is_lost(record, self._lost_s):
+            return  # its front end fails before the client has the answer
         self._client.answered(record)
         if self._observer:
             (self._observer.decoded if self.disaggregation else self._observer.ended)(record)
         self._done += 1
         if self.judge:
             self.ended.append(record)
-            if self.judge.is_hopeless_after(record):
+            if self.judge.is_hopeless_after(record, front_end_ps):
                 raise _Hopeless
         if self._progress and (self._done % 64 == 0 or self._done == len(self.records)):
             self._progress(self._done, len(self.records))

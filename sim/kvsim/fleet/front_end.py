@@ -22,6 +22,8 @@ class FrontEnd:
         self._costs = costs
         self._round = _Round(-1)
         self._free_ps = 0  # when it will have tokenised every prompt so far
+        self.waited_ps = 0
+        """The sum of the delays that requests have caused one another."""
         self._open: dict[int, tuple[int, _Round, int, int]] = {}
 
     def receive(self, record: Record, now_ps: int, streams: int) -> None:
@@ -40,4 +42,6 @@ class FrontEnd:
         """By how much it delayed that request. A wait behind others counts as far as the engine's queue was shorter."""
         received_ps, taken_in, own_ps, backlog_ps = self._open.pop(record.position)
         in_queue_ps = (record.admitted_ps or received_ps) - received_ps
-        return taken_in.end_ps - taken_in.start_ps + own_ps + max(backlog_ps - in_queue_ps, 0)
+        waited_ps = taken_in.end_ps - taken_in.start_ps - self._costs.intake_ps + max(backlog_ps - in_queue_ps, 0)
+        self.waited_ps += waited_ps
+        return self._costs.intake_ps + own_ps + waited_ps

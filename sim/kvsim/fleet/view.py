@@ -38,6 +38,16 @@ class FleetView(Fleet):
     def __getitem__(self, index: int | slice) -> Replica | Sequence[Replica]:
         return self._views[index]
 
+    def __add__(self, other: Sequence[Replica]) -> tuple[Replica, ...]:
+        """Routers that were written for a tuple of replicas may join and repeat it."""
+        return self._views + tuple(other)
+
+    def __radd__(self, other: Sequence[Replica]) -> tuple[Replica, ...]:
+        return tuple(other) + self._views
+
+    def __mul__(self, times: int) -> tuple[Replica, ...]:
+        return self._views * times
+
     def __contains__(self, item: object) -> bool:
         if not isinstance(item, (SimulatedReplica, StaleReplica)):
             return False

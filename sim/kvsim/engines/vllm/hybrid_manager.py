@@ -62,6 +62,8 @@ class HybridKVCacheManager(VllmKVCacheManager):
                 groups = KVCacheGroups("full", groups.block_size, count=groups.count - 1)
             if groups.count:
                 self.managers.append(_MANAGERS[groups.kind](groups, config, pool))
+        if self._full_place is None:  # policies see only full-attention KV, so there is nothing to pin or decline
+            self.pool_store = None
         self._caches = [(manager, cache) for manager in self.managers for cache in manager.caches]
         pool.add_groups([cache for _, cache in self._caches])
         self._alignment = config.block_tokens
