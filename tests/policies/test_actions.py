@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 
 import kvsim
+from kvsim.calibration.runs import unshared_trace
 from kvsim.policies import RankedEviction
 from kvsim.policies._loading import load_policy, names_victims
 from kvsim_traces.trace import Trace
@@ -165,3 +166,38 @@ def test_only_a_class_that_says_so_has_its_order_taken_for_admission():
     assert not names_victims(type("Old", (), members))
     assert names_victims(type("Both", (), members | {"by_events": True}))
     assert load_policy("eviction", PinsFirst).is_half_of(load_policy("admission", PinsFirst))
+
+
+@pytest.mark.parametrize(
+    "serve",
+    [
+        "python -m sglang.launch_server --model-path Qwen/Qwen3-8B --disable-radix-cache",
+        """vllm serve mistralai/Mistral-7B-v0.1 --max-model-len 16000 --hf-overrides '{"sliding_window": 2048}'""",
+    ],
+)
+def test_a_pin_sets_no_timer_where_policies_see_no_cache(serve):
+    """The real engines have no store for it there, and a timer would ask the policy once more than they do."""
+
+    class Pinner(RankedEviction):
+        def __init__(self, pins=0):
+            self._pins = pins
+
+        def on_attach(self, engine):
+            self._engine = engine
+
+        def on_finish(self, request, now_s):
+            if self._pins:
+                self._engine.pin(request, now_s + 0.05)
+
+        def rank(self, prefix, cache):
+            return 0
+
+        def order(self, queue):
+            self._engine.count("cycles")
+            return [] if queue.running else [queue[0]]
+
+    burst = unshared_trace("burst", [(4000, 20 + 37 * (number % 7)) for number in range(30)])
+    settings = {"serve": serve, "kv_tokens": 20_000, "expected_error": False}
+    plain, pinning = (kvsim.run(burst, policy=Pinner(pins), **settings).summary for pins in (0, 1))
+    assert plain["queue_wait_s"]["mean"] > 0.2
+    assert pinning["policy_counters"] == plain["policy_counters"]

@@ -40,7 +40,8 @@ class SglangKVCacheManager(KVCacheManager[SglangRequest]):
         else:
             self.tree_cache = RadixCache(size, page, listeners, order)
         self.tree_cache.shift = shift
-        self.pool_store = self.tree_cache if isinstance(self.tree_cache, PolicyRadixCache) else None
+        tree = self.tree_cache
+        self.pool_store = tree if isinstance(tree, PolicyRadixCache) and config.prefix_caching else None
         self._ahead, self._caches = config.decode_ahead, config.prefix_caching
 
     @property
