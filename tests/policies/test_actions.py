@@ -187,7 +187,7 @@ def test_a_pin_sets_no_timer_where_policies_see_no_cache(serve):
 
         def on_finish(self, request, now_s):
             if self._pins:
-                self._engine.pin(request, now_s + 0.05)
+                self._engine.pin(request, now_s + 0.3)
 
         def rank(self, prefix, cache):
             return 0

@@ -89,7 +89,7 @@ def load_policy(kind: Kind, spec: object, ran: dict[Path, UserFile] | None = Non
         warnings = _check_methods(kind, spec, factory)
         policy = Policy(spec, factory, _parse_settings(spec, factory, settings), files, warnings=warnings)
     made = policy.create()  # a bad setting should stop the run before it starts
-    warnings_without = getattr(made, "warnings_without", {})
+    warnings_without = made.warnings_without if "warnings_without" in dir(made) else {}  # not by a __getattr__
     if not isinstance(warnings_without, Mapping) or not set(warnings_without) <= set(_OPTIONAL_FIELDS):
         fields = ", ".join(_OPTIONAL_FIELDS)
         raise PolicyError(f"Policy {policy.label}: warnings_without must be a dict whose keys are among {fields}.")
