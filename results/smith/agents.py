@@ -30,7 +30,9 @@ FIGURES = ["hit_ratio", "e2e_mean_s", "e2e_p99_s", "ttft_p99_s", "session_mean_s
 def measure(trace):
     for setup, (model, settings) in SETUPS.items():
         for engine, command in COMMANDS.items():
-            runs = kvsim.sweep(trace, serve=command.format(model), policy=POLICIES, seeds=1, **settings).table
+            serve = command.format(model)
+            runs = kvsim.sweep(trace, serve=serve, policy=POLICIES, seeds=1, expected_error=False, **settings).table
+            print(f"Simulated {setup} on {engine}.", flush=True)
             columns = ["setup", "engine", "router", "session_gap_s", "policy", *FIGURES]
             yield runs.assign(setup=setup, engine=engine).reindex(columns=columns)
 

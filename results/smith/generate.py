@@ -42,7 +42,7 @@ def measure(traces):
     frames = []
     for name, (workload, settings) in workloads(traces).items():
         policies = RIVALS + (PATIENCES + OTHERS) * (name == FRONTIER_WORKLOAD)
-        cells = kvsim.sweep(workload, engine=ENGINES, policy=policies, **settings).cells
+        cells = kvsim.sweep(workload, engine=ENGINES, policy=policies, expected_error=False, **settings).cells
         frames.append(
             cells.assign(workload=name)[["workload", "engine", "policy", "seeds", "hit_ratio", *FIGURES, *RATIOS]]
         )
@@ -53,7 +53,8 @@ def against_vllms_window(traces):
     """What vLLM gives without kvsim, and the two plug-ins, each over stock. Only recent releases have the window."""
     frames = []
     for name, (workload, settings) in workloads(traces).items():
-        cells = kvsim.sweep(workload, engine="vllm", engine_version="0.36.0", policy=BESIDE_WINDOW, **settings).cells
+        engine = {"engine": "vllm", "engine_version": "0.36.0"}
+        cells = kvsim.sweep(workload, policy=BESIDE_WINDOW, expected_error=False, **engine, **settings).cells
         frames.append(cells.assign(workload=name)[["workload", "policy", "seeds", "hit_ratio", *FIGURES, *RATIOS]])
     return pd.concat(frames)
 

@@ -20,7 +20,7 @@ FIGURES = {"e2e_mean_s": min, "requests_per_s": max, "e2e_p99_s": max, "ttft_p99
 
 def rows(mooncake):
     for preset in preset_names():
-        settings = {"data_path": mooncake} if preset.startswith("w4") else {}
+        settings = {"expected_error": False} | ({"data_path": mooncake} if preset.startswith("w4") else {})
         runs = kvsim.sweep(preset, engine=["vllm", "sglang"], policy=[*RIVALS, "smith"], seeds=SEEDS, **settings).table
         for engine, own in runs.groupby("engine", sort=False):
             means = own.groupby("policy")[list(FIGURES)].agg(geometric_mean)
