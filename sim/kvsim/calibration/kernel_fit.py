@@ -210,4 +210,5 @@ def _check_mixed(fit: TableFit) -> None:
 
 
 def _with_pairs(table: pd.DataFrame) -> pd.DataFrame:
-    return table.assign(pairs=list(map(attended_pairs, table.prompt_tokens, table.cached_tokens, table.window)))
+    lengths = (table[name].map(int) for name in ("prompt_tokens", "cached_tokens", "window"))
+    return table.assign(pairs=list(map(attended_pairs, *lengths)))

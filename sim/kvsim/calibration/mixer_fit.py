@@ -136,7 +136,8 @@ def _module_prefill(fit: TableFit, *, kind: ModuleKind, name: str) -> None:
     new = "prompt_tokens" if kind == "mla" else "new_tokens"
 
     def pairs(rows: pd.DataFrame, limit: int) -> Any:
-        return pd.Series(map(partial(attended_pairs, window=limit), rows[new], rows.cached_tokens), rows.index)
+        lengths = rows[new].map(int), rows.cached_tokens.map(int)
+        return pd.Series(map(partial(attended_pairs, window=int(limit)), *lengths), rows.index)
 
     def predict(kernel: ModulePrefill, _: WeightFormat, rows: Columns) -> Any:
         device, shape = fit.device, _shape(kind, rows)
