@@ -75,4 +75,4 @@ def test_help_is_grouped_and_many_arms_fit_a_terminal(cli):
     arms = [word for policy in ("stock", "peek", "smith", "vtc", "lpm") for word in ("--policy", policy)]
     lines = cli("compare", "chat", "--limit", 30, *arms).stdout.splitlines()
     assert sum(line.startswith(("peek ", "lpm ")) for line in lines) >= 2
-    assert max(len(line) for line in lines if line.startswith("─")) <= 100
+    assert max(len(line) for line in lines if line.startswith("---")) <= 100

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
@@ -35,17 +36,18 @@ def print_warnings(warnings: Iterable[str]) -> None:
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, text_columns: int = 1) -> None:
     """Print whole cells, however narrow the terminal. The first `text_columns` align left, the rest right."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    from rich.cells import cell_len  # loading rich's own tables would add a twentieth to a run of Mooncake's hour
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for position, title in enumerate(header):
-        table.add_column(Text(_printable(title)), justify="left" if position < text_columns else "right")
-    for row in rows:
-        table.add_row(*(Text(_printable(cell)) for cell in row))  # Text: a user's "[red]" is not markup
-    Console(width=10_000).print(table)
+    table = [[_printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip_longest(*table, fillvalue="")]
+
+    def line(row: list[str]) -> str:
+        cells = zip([*row, *[""] * len(widths)], widths, strict=False)
+        padded = [(cell, " " * (width - cell_len(cell))) for cell, width in cells]
+        return "   ".join(cell + pad if n < text_columns else pad + cell for n, (cell, pad) in enumerate(padded))
+
+    titles = line(table[0])
+    print(titles, "-" * cell_len(titles), *map(line, table[1:]), sep="\n")
 
 
 def print_sections(sections: Iterable["Section"]) -> None:
