@@ -13,6 +13,7 @@ from policies import all_at_once, nothing_shared, one_system_prompt, zipf_groups
 
 MAX_DECISION_S = 2e-3
 WAITING = 1000
+IN_FLIGHT = WAITING + 300  # the others are running, or in the front end
 
 
 def decisions_s(shape):
@@ -31,7 +32,7 @@ def decisions_s(shape):
 
     serve = "vllm serve meta-llama/Llama-3.1-8B-Instruct --max-num-seqs 8"
     trace = all_at_once(shape, 2 * WAITING)
-    kvsim.run(trace, serve=serve, admission=Timed, eviction="smith", concurrency=WAITING + 16, kv_tokens=16_384)
+    kvsim.run(trace, serve=serve, admission=Timed, eviction="smith", concurrency=IN_FLIGHT, kv_tokens=16_384)
     return spent_s
 
 
