@@ -19,10 +19,6 @@ SUFFIX = EXTENSION_SUFFIXES[0]
 _LAYERS = ". cache engines engines/sglang engines/vllm experiments fleet hardware policies tiers".split()  # noqa: SIM905
 
 
-def is_wanted() -> bool:
-    return os.environ.get("KVSIM_COMPILED") != "0"
-
-
 def current_build() -> Path:
     """Where the build of this source for this Python is, or would be."""
     digest = zlib.crc32(SUFFIX.encode())
@@ -43,7 +39,7 @@ class _Finder:
 
 
 def install() -> None:
-    if is_wanted() and BUILDS.is_dir() and (build := current_build()).is_dir():
+    if os.environ.get("KVSIM_COMPILED") != "0" and BUILDS.is_dir() and (build := current_build()).is_dir():
         sys.meta_path.insert(0, _Finder(build))
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import simpy
 
-from kvsim.clock import to_ps
+from kvsim.clock import NEVER_PS, to_ps
 from kvsim.experiments.judging import Judge
 from kvsim.experiments.load_figures import TIMED_OUT
 from kvsim.experiments.loading import LoadedRun
@@ -112,26 +112,27 @@ class Simulation:
         self._timeout_ps = None if settings.timeout_s is None else to_ps(min(settings.timeout_s, 1e12))
         self._lost_s = settings.lose_replica_at_s
         self._has_faults = self._timeout_ps is not None or self._lost_s is not None
+        self._lost_ps = NEVER_PS
         if self._lost_s is not None:
             self._lost_s += min(self._client.arrivals_s)
-            Alarm(self._env, to_ps(self._lost_s), CLIENT - 2, self._lose_replica)
+            self._lost_ps = to_ps(self._lost_s)
+            Alarm(self._env, self._lost_ps, CLIENT - 2, self._lose_replica)
 
     def _lose_replica(self, alarm: Alarm) -> None:
         """What it was serving starts again elsewhere. Under disaggregation, a decode worker finishes that first."""
-        assert self._lost_s is not None
         self.workers.lose_last(self._run.engine.ranks)
         for old in list(self.records):
-            if self._is_lost(old, self._lost_s):
+            if self._is_lost(old):
                 self._cancel(old, "its replica failed")
                 again = Record(old.request, old.position, arrival_ps=old.arrival_ps, sent_ps=old.sent_ps)
                 self.records[old.position] = again
                 self._send(again)
 
-    def _is_lost(self, record: Record, lost_s: float) -> bool:
+    def _is_lost(self, record: Record) -> bool:
         """Whether it is on the replica that fails, and unanswered by then."""
         if self.disaggregation or (record.replica or 0) < self._run.num_ranks - self._run.engine.ranks:
             return False
-        return record.finish_ps is None or record.finish_ps > to_ps(lost_s)
+        return record.finish_ps is None or record.finish_ps > self._lost_ps
 
     def _cancel(self, record: Record, reason: str, alarm: Alarm | None = None) -> None:
         if record.finish_ps is None and record.replica is not None:
@@ -208,7 +209,7 @@ class Simulation:
             record.finish_ps = max(record.sent_ps + self._timeout_ps, (record.finish_ps or 0) - front_end_ps)
             if (record.first_token_ps or 0) > (record.finish_ps or 0):
                 record.first_token_ps = None
-        if self._lost_s is not None and self._env.now <= to_ps(self._lost_s) and self._is_lost(record, self._lost_s):
+        if self._lost_s is not None and self._env.now <= self._lost_ps and self._is_lost(record):
             return  # its front end fails before the client has the answer
         self._client.answered(record)
         if self._observer:

@@ -80,10 +80,8 @@ class PrefillAdder:
         if room <= 0 and (self._window or self._rules.parks_chunks):
             self.new_chunked_req, self.refusal = request, Refusal(None, -self._rem_total_tokens)
             return False
-        start, chunk_limit = (
-            request.num_computed_tokens,
-            min(self._rem_chunk_tokens, room if room > 0 else _UNLIMITED_TOKENS),
-        )
+        start = request.num_computed_tokens
+        chunk_limit = min(self._rem_chunk_tokens, room) if room > 0 else self._rem_chunk_tokens
         cut = self._manager.branch_cut(request, start, chunk_limit)
         num_new_tokens = min(request.num_tokens - start, cut or chunk_limit)
         # SGLang would crash on a chunk that its pool cannot hold. Here the chunk shrinks, or waits for a finish.
